@@ -1,0 +1,1 @@
+"""Prefect deployments: the schedule, the arrival trigger and the work pool."""

@@ -1,0 +1,1 @@
+"""A gate against data poisoning for labelled images."""

@@ -1,0 +1,1 @@
+"""Attacks for drills and benchmarks. The pipeline never imports them."""

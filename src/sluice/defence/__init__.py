@@ -1,0 +1,1 @@
+"""Detectors and repairs. Tensors in, scores out; a higher score is always more suspicious."""

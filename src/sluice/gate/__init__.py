@@ -1,0 +1,1 @@
+"""The expectation suites that decide a promotion."""

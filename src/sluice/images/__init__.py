@@ -1,0 +1,1 @@
+"""Reading batches: where their files are, what their labels are, and their pixels."""

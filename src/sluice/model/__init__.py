@@ -1,0 +1,1 @@
+"""The backbone, the head on top of it, and their evaluation."""

@@ -1,0 +1,1 @@
+"""One function per stage: store references in, store references out."""

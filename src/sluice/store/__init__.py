@@ -1,0 +1,1 @@
+"""Objects, manifests and promotion, in a local folder or on S3."""

@@ -1,0 +1,1 @@
+"""Prefect tasks: thin wrappers that add retries, GPU slots and artifacts to the stages."""
