@@ -39,7 +39,6 @@ def promote(run: Run, base: Manifest, batch: Batch, screening: Screening, model:
             [screening.survivors],
             model,
             entry=promotion_entry(run, base, batch, screening),
-            memory=screening.memory,
         )
     )
 

@@ -5,11 +5,8 @@ from typing import Any, Literal
 
 from sluice.defence.records import Guard
 from sluice.model.records import Model
-from sluice.records import ObjectRef, Segment
+from sluice.records import Segment
 from sluice.store.manifest import LedgerEntry, Manifest, Operation, Stamp
-
-# How many promoted batches a new one is compared with, to catch a trigger that is dripped in.
-REMEMBERED_BATCHES = 50
 
 
 def first(stamp: Stamp, dataset: str, guard: Guard, model: Model) -> Manifest:
@@ -34,7 +31,6 @@ def added(
     model: Model,
     *,
     entry: LedgerEntry | None = None,
-    memory: ObjectRef | None = None,
     waived: Sequence[str] = (),
     accepted_loss: bool = False,
 ) -> Manifest:
@@ -52,16 +48,13 @@ def added(
         waived=tuple(waived),
         segments=(*base.segments, *(segment for segment in segments if segment.count)),
         withdrawn=without(base.withdrawn, segments),
-        memories=(*base.memories, memory)[-REMEMBERED_BATCHES:] if memory else base.memories,
         model=model,
         ledger=_entered(base.ledger, [entry] if entry else []),
         **best,
     )
 
 
-def retracted(
-    base: Manifest, stamp: Stamp, batch_id: str, model: Model, memory: ObjectRef | None
-) -> Manifest:
+def retracted(base: Manifest, stamp: Stamp, batch_id: str, model: Model) -> Manifest:
     """Withdraw a batch, and the images that were released from its quarantine."""
     pulled = segments_of(base, batch_id)
     entry = base.entry(batch_id)
@@ -73,7 +66,6 @@ def retracted(
         batch_id=batch_id,
         segments=without(base.segments, pulled),
         withdrawn=(*base.withdrawn, *pulled),
-        memories=tuple(kept for kept in base.memories if kept != memory),
         model=model,
         ledger=_entered(base.ledger, ended),
         **_baseline(base, model),
@@ -112,7 +104,6 @@ def rolled_back(base: Manifest, stamp: Stamp, target: Manifest) -> Manifest:
         guard=target.guard,
         segments=target.segments,
         withdrawn=without(known, (*target.segments, *target.guard.holdout)),
-        memories=target.memories,
         model=target.model,
         best_version=target.best_version,
         best_model=target.best_model,

@@ -67,8 +67,6 @@ class Manifest(Stamp):
     """All training images, the trusted ones first."""
     withdrawn: tuple[Segment, ...] = ()
     """What was rolled back or retracted. Its images stay out until they are released."""
-    memories: tuple[ObjectRef, ...] = ()
-    """`Screening.memory` of the latest promoted batches, oldest first."""
     model: Model
     best_version: int
     best_model: Model
