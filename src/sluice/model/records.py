@@ -3,12 +3,29 @@
 from sluice.records import ObjectRef, Record
 
 
+class Int8Graph(Record):
+    """The backbone as a quantised OpenVINO graph, and how well it agreed with the network on trusted images."""
+
+    topology: ObjectRef
+    weights: ObjectRef
+    similarity: float
+    agreement: float
+
+
 class BackboneRef(Record):
-    """A pretrained timm network whose weights are in the store."""
+    """A pretrained timm network whose weights are in the store.
+
+    Its features have `width` columns, of which classifiers use the first `dim`.
+    """
 
     name: str
     image_size: int
     weights: ObjectRef
+    dim: int
+    width: int
+    int8: Int8Graph | None = None
+    note: str | None = None
+    """For the user: why there is no `int8`, although this machine could have run it."""
 
 
 class Model(Record):

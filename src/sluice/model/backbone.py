@@ -1,0 +1,144 @@
+"""A pretrained timm network, from images to features. Importing this module imports timm, which is slow."""
+
+import difflib
+import pickle
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import timm
+import torch
+from safetensors import SafetensorError
+from timm.models.vision_transformer import VisionTransformer
+from torch import Tensor, nn
+
+from sluice.errors import InputError
+from sluice.model.resize import resize
+
+
+class Network(nn.Module):
+    """Features of width `width`. The first `dim` are timm's pooled output, which classifiers use.
+
+    A ViT adds the mean of its patch tokens, which keeps local detail that the class token drops.
+    """
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, model: Any, image_size: int) -> None:
+        super().__init__()
+        self.model, self.image_size = model, image_size
+        for name in ("mean", "std"):
+            values = torch.tensor(model.pretrained_cfg[name]).view(1, -1, 1, 1)
+            self.register_buffer(name, values, persistent=False)
+
+    def features(self, images: Tensor) -> Tensor:
+        """(N, 3, H, W) floats in 0..1 -> (N, width)."""
+        tokens = self.model.forward_features((resize(images, self.image_size) - self.mean) / self.std)
+        pooled = self.model.forward_head(tokens)
+        if not isinstance(self.model, VisionTransformer):
+            return pooled
+        return torch.cat([pooled, tokens[:, self.model.num_prefix_tokens :].mean(dim=1)], dim=1)
+
+    def embed(self, images: Tensor) -> Tensor:
+        """(N, 3, H, W) floats in 0..1 -> (N, dim), differentiably."""
+        return self.model((resize(images, self.image_size) - self.mean) / self.std)
+
+    def forward(self, squares: Tensor) -> Tensor:
+        """(N, size, size, 3) uint8 -> (N, width)."""
+        return self.features(squares.permute(0, 3, 1, 2).float() / 255)
+
+    def measure(self) -> tuple[int, int]:
+        """Return `dim` and `width`."""
+        blank = torch.zeros(1, 3, self.image_size, self.image_size, device=self.mean.device)
+        with torch.no_grad():
+            return self.embed(blank).shape[1], self.features(blank).shape[1]
+
+    def weights(self) -> bytes:
+        """Return the safetensors file that `load_network` takes."""
+        return safetensors.torch.save({k: v.contiguous() for k, v in self.model.state_dict().items()})
+
+
+def size_arguments(name: str, image_size: int) -> dict[str, int]:
+    """Return what `timm.create_model` needs to build `name` for this size; convolutional nets need nothing."""
+    config = timm.get_pretrained_cfg(name)
+    return {"img_size": image_size} if config and config.fixed_input_size else {}
+
+
+def load_network(name: str, image_size: int, weights: bytes | None = None) -> Network:
+    """Build a frozen network from what `Network.weights` gave, or else from timm's pretrained weights."""
+    if weights is None:
+        return pretrained_network(name, image_size)
+    # The random initial weights are overwritten, and must not disturb the caller's random numbers.
+    with torch.random.fork_rng(devices=[]):
+        model = timm.create_model(name, num_classes=0, **size_arguments(name, image_size))
+    model.load_state_dict(safetensors.torch.load(weights))
+    return Network(model, image_size).eval().requires_grad_(False)
+
+
+def pretrained_network(name: str, image_size: int, file: Path | None = None) -> Network:
+    """Build a frozen network from a checkpoint `file`, or from timm's download, and check that it runs."""
+    _check_name(name, downloads=file is None)
+    if file is not None and not file.is_file():
+        raise InputError(f"The weights file {file} does not exist.")
+    arguments: dict[str, Any] = {"num_classes": 0, **size_arguments(name, image_size)}
+    _check_size(name, image_size, arguments)
+    if file is not None:
+        arguments["pretrained_cfg_overlay"] = {"file": str(file), "custom_load": file.suffix == ".npz"}
+    try:
+        with torch.random.fork_rng(devices=[]):
+            model = timm.create_model(name, pretrained=True, **arguments)
+    except (
+        OSError,
+        RuntimeError,
+        ValueError,
+        KeyError,
+        EOFError,
+        SafetensorError,
+        pickle.PickleError,
+    ) as error:
+        cause = _first_line(error)
+        if file is not None:
+            raise InputError(f"{file} does not hold weights for {name} ({cause}).") from error
+        raise InputError(
+            f"The weights of {name} could not be downloaded ({cause}).\n"
+            "Without a network, copy its model.safetensors here and set SLUICE_WEIGHTS to that file."
+        ) from error
+    return Network(model, image_size).eval().requires_grad_(False)
+
+
+def _check_name(name: str, *, downloads: bool) -> None:
+    known = timm.list_pretrained()
+    if name in known or ("." not in name and timm.is_model_pretrained(name)):
+        return
+    if "." not in name and timm.is_model(name):
+        if downloads:
+            raise InputError(f"timm has no pretrained weights for {name}. Set SLUICE_WEIGHTS to a file.")
+        return
+    near = difflib.get_close_matches(name, known, n=1)
+    advice = f"Did you mean {near[0]}?" if near else "timm.list_pretrained() lists the names."
+    raise InputError(f"{name!r} is not a timm backbone. {advice}")
+
+
+def _check_size(name: str, image_size: int, arguments: dict[str, Any]) -> None:
+    """Try the size on an untrained network, before anything is downloaded."""
+    try:
+        with torch.random.fork_rng(devices=[]):
+            model = timm.create_model(name, **arguments)
+        Network(model, image_size).eval().measure()
+    except (AssertionError, RuntimeError, TypeError, ValueError) as error:
+        raise InputError(
+            f"{name} cannot take images of {image_size} px ({_first_line(error)}). Choose another --image-size."
+        ) from error
+    patch = getattr(getattr(model, "patch_embed", None), "patch_size", None)
+    patch = patch[0] if isinstance(patch, tuple) else patch
+    if patch and image_size % patch:
+        # timm would silently drop the last rows and columns.
+        below = image_size - image_size % patch
+        raise InputError(
+            f"{name} needs an image size that is a multiple of {patch}, such as {below + patch}, not {image_size}."
+        )
+
+
+def _first_line(error: Exception) -> str:
+    return (str(error).strip().splitlines() or [type(error).__name__])[0][:200].rstrip(".:")

@@ -1,0 +1,59 @@
+"""Which device computes, in which number format, and what to do when its memory runs out."""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+import torch
+
+from sluice.errors import InputError, SluiceError
+
+T = TypeVar("T")
+
+
+def choose_device(setting: str) -> torch.device:
+    """Resolve the `device` setting: `auto`, `cpu`, `cuda` or `cuda:N`."""
+    if setting == "auto":
+        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    device = torch.device(setting)
+    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
+        raise InputError(
+            f"device is {setting}, but torch finds {torch.cuda.device_count()} CUDA devices. "
+            "Set device to auto or cpu."
+        )
+    return device
+
+
+def cpu_has_bf16() -> bool:
+    """Without these instructions bf16 is emulated, and slower than fp32."""
+    return bool(torch.cpu._is_avx512_bf16_supported())
+
+
+def autocast_dtype(device: torch.device) -> torch.dtype:
+    """Return the 16-bit format that is fast on `device`, or float32 if there is none."""
+    if device.type == "cuda":
+        return torch.bfloat16 if torch.cuda.get_device_capability(device) >= (8, 0) else torch.float16
+    return torch.bfloat16 if cpu_has_bf16() else torch.float32
+
+
+def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
+    """`torch.autocast`, which is switched off for float32."""
+    return torch.autocast(device.type, dtype, enabled=dtype != torch.float32)
+
+
+def in_batches(work: Callable[[slice], T], count: int, size: int) -> list[T]:
+    """Call `work` on consecutive slices of `range(count)`, halving their size when GPU memory runs out."""
+    results: list[T] = []
+    start = 0
+    while start < count:
+        stop = min(start + size, count)
+        try:
+            results.append(work(slice(start, stop)))
+        except torch.OutOfMemoryError as error:
+            if stop - start == 1:
+                raise SluiceError(
+                    "The GPU has no memory left for a single image. Free some, or set device to cpu."
+                ) from error
+            size = (stop - start) // 2
+        else:
+            start = stop
+    return results
