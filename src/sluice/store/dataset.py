@@ -49,6 +49,7 @@ class Dataset:
         self.name = check_dataset_name(name)
         self.objects = self.key("objects")
         self.manifests = self.key("manifests")
+        self.blocks = self.key("blocks")
         self.pointer_key = self.key("current.json")
 
     @staticmethod
@@ -79,8 +80,14 @@ class Dataset:
             f"The store {self.store.url('')} has no dataset {self.name!r}: run `sluice init` first.{hint}"
         )
 
+    def manifest_at(self, pointer: Pointer) -> Manifest:
+        manifest = self._manifest(pointer.manifest)
+        if (manifest.version, manifest.format) != (pointer.version, pointer.format):
+            raise DamagedObject(self.pointer_key, "it disagrees with the manifest that it names")
+        return manifest
+
     def current(self) -> Manifest:
-        return self._manifest_at(self.pointer())
+        return self.manifest_at(self.pointer())
 
     def version(self, number: int) -> Manifest:
         current = self.current()
@@ -96,6 +103,12 @@ class Dataset:
 
     def history(self) -> list[Manifest]:
         return list(self.walk())
+
+    def written(self) -> Iterator[tuple[int, ObjectRef]]:
+        """Yield every manifest with its version number, whether or not it was committed."""
+        for entry in self.store.list(f"{self.manifests}/"):
+            if (number := re.search(r"\.v(\d+)\.json$", entry.key)) and (ref := entry.as_ref()):
+                yield int(number[1]), ref
 
     def require_new(self) -> None:
         """Raise unless version 1 can be made here."""
@@ -124,7 +137,7 @@ class Dataset:
         return block if block.expired or self.store.exists(self.run_key(block.run_id, OUTCOME)) else None
 
     def block_key(self, batch_id: str, guard: Guard) -> str:
-        return self.key("blocks", f"{batch_id}-{guard.digest()[:16]}.json")
+        return f"{self.blocks}/{batch_id}-{guard.digest()[:16]}.json"
 
     def commit(self, draft: Manifest) -> Manifest:
         """Make `draft` the current version, if the one before it still is. Otherwise raise `LostRace`."""
@@ -138,9 +151,9 @@ class Dataset:
         ref = self.store.write(self.manifests, data, f".v{manifest.version}.json")
 
         # `gc` now spares all that the manifest refers to, so what is sound here is sound after the swap.
-        known = {before.manifest, *references(self._manifest_at(before))} if before else set()
+        known = {before.manifest, *references(self.store.read(before.manifest))} if before else set()
         with ThreadPoolExecutor(4) as pool:
-            list(pool.map(lambda new: len(self.store.read(new)), set(references(manifest)) - known))
+            list(pool.map(lambda new: len(self.store.read(new)), references(data) - known))
 
         if not self._swap(before, tag, Pointer(version=manifest.version, manifest=ref)):
             raise self._lost(draft)
@@ -165,7 +178,7 @@ class Dataset:
             try:
                 now, _ = self._read_pointer()
                 if now and now != before:
-                    return now == after or after.manifest in self._manifest_at(now).ancestors
+                    return now == after or after.manifest in self.manifest_at(now).ancestors
             except StoreError as error:
                 failure = error
         if failure is None:
@@ -195,22 +208,9 @@ class Dataset:
     def _manifest(self, ref: ObjectRef) -> Manifest:
         return self.store.read_record(ref, Manifest)
 
-    def _manifest_at(self, pointer: Pointer) -> Manifest:
-        manifest = self._manifest(pointer.manifest)
-        if (manifest.version, manifest.format) != (pointer.version, pointer.format):
-            raise DamagedObject(self.pointer_key, "it disagrees with the manifest that it names")
-        return manifest
-
-    def newest_written(self) -> int:
-        """Return the highest version that has a manifest. All before it must have been committed."""
-        keys = (entry.key for entry in self.store.list(f"{self.manifests}/"))
-        return max(
-            (int(found[1]) for key in keys if (found := re.search(r"\.v(\d+)\.json$", key))), default=0
-        )
-
     def _require_no_versions(self) -> None:
         """Tell a dataset that has lost its pointer from one that never had one."""
-        if self.newest_written() > 1 and not self.store.exists(self.pointer_key):
+        if any(version > 1 for version, _ in self.written()) and not self.store.exists(self.pointer_key):
             raise MissingObject(self.pointer_key)
 
 

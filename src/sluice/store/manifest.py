@@ -1,15 +1,17 @@
 """What a version of a dataset consists of. A manifest never changes."""
 
 import getpass
-from collections.abc import Iterator
+import json
 from datetime import UTC, datetime
-from typing import Literal
+from typing import Any, Literal
 
 from sluice.defence.records import Guard
 from sluice.model.records import Model
 from sluice.records import ObjectRef, Record, Segment
 
 FORMAT = 1
+
+_REFERENCE_FIELDS = set(ObjectRef.model_fields)
 
 Operation = Literal["init", "promote", "rollback", "release", "retract", "trust"]
 
@@ -88,15 +90,16 @@ class Manifest(Stamp):
         return next((entry for entry in self.ledger if entry.batch_id == batch_id), None)
 
 
-def references(value: object) -> Iterator[ObjectRef]:
-    """Yield every reference in a record, however deep."""
-    if isinstance(value, ObjectRef):
-        yield value
-    elif isinstance(value, Record):
-        yield from references(vars(value))
-    elif isinstance(value, dict | tuple | list):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from references(item)
+def references(record: bytes | str) -> set[ObjectRef]:
+    """Return every reference in a record's JSON, however deep."""
+    found = set()
+
+    def collect(fields: dict[str, Any]) -> None:
+        if fields.keys() == _REFERENCE_FIELDS:
+            found.add(ObjectRef(**fields))
+
+    json.loads(record, object_hook=collect)
+    return found
 
 
 def _user() -> str:

@@ -15,6 +15,8 @@ from sluice.errors import InputError
 from sluice.records import ObjectRef, Record
 from sluice.store.errors import DamagedObject, UnsupportedStore
 
+# What can be computed again. `gc` may delete it at any time.
+CACHE = "cache/"
 # Half-written files and probes. Nothing refers to them.
 SCRATCH = "tmp/"
 # `gc` announces each round of deletions here, and ends the round well within the lease.
@@ -31,6 +33,11 @@ class Entry(NamedTuple):
     size: int
     modified: datetime
     etag: str
+
+    def as_ref(self) -> ObjectRef | None:
+        """Return the reference that `Store.write` gave, if the object is named by its hash."""
+        named = re.search(r"/([0-9a-f]{64})\.[^/]+$", self.key)
+        return ObjectRef(key=self.key, sha256=named[1], size=self.size) if named else None
 
 
 class Store(ABC):
