@@ -1,0 +1,6 @@
+"""`python -m sluice`."""
+
+from sluice.cli.app import main
+
+if __name__ == "__main__":
+    main()
