@@ -22,5 +22,6 @@ class ServeConfig(BaseModel):
     webhook_url: SecretStr | None = Field(
         None, exclude=True, description="Receives a JSON POST for every block, alarm and batch set aside"
     )
+    report_url: str | None = Field(None, description="A web address of the store's root, for links in the UI")
     gpu_slots: int = Field(1, ge=1, description="Tasks that may use one GPU at a time")
     dask_scheduler: str | None = Field(None, description="Address of a Dask scheduler for per-partition work")
