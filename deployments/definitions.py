@@ -10,7 +10,7 @@ from prefect.client.orchestration import SyncPrefectClient, get_client
 from prefect.client.schemas.actions import DeploymentScheduleCreate, WorkPoolCreate
 from prefect.client.schemas.schedules import CronSchedule
 from prefect.events import DeploymentEventTrigger
-from prefect.exceptions import ObjectAlreadyExists
+from prefect.exceptions import ObjectAlreadyExists, ObjectNotFound
 from prefect.workers.process import ProcessWorker
 from pydantic import ValidationError
 
@@ -34,14 +34,28 @@ def sweep_schedule(settings: Settings) -> CronSchedule:
         ) from None
 
 
+def require_pool(name: str, *, create: bool) -> None:
+    """With `create`, make sure of a pool for process workers. Otherwise any type of pool will do."""
+    with get_client(sync_client=True) as client:
+        if create:
+            template = ProcessWorker.get_default_base_job_template()
+            with suppress(ObjectAlreadyExists):
+                client.create_work_pool(WorkPoolCreate(name=name, type="process", base_job_template=template))
+        try:
+            kind = client.read_work_pool(name).type
+        except ObjectNotFound:
+            raise InputError(
+                f"The Prefect server has no work pool {name!r}. Start its worker first."
+            ) from None
+    if create and kind != "process":
+        raise InputError(f"The work pool {name!r} is for {kind} workers. Add --no-worker, or set work_pool.")
+
+
 def deploy(settings: Settings) -> None:
-    """Create or update the deployments and their trigger. A work pool that exists is left as it is."""
+    """Create or update the deployments and their trigger."""
     definitions = yaml.safe_load(files("sluice.deployments").joinpath("prefect.yaml").read_text())
     pool = settings.work_pool
     with get_client(sync_client=True) as client:
-        with suppress(ObjectAlreadyExists):
-            template = ProcessWorker.get_default_base_job_template()
-            client.create_work_pool(WorkPoolCreate(name=pool, type="process", base_job_template=template))
         for definition in definitions["deployments"]:
             flow, parameters = _FLOWS[definition["entrypoint"]]
             schedule = DeploymentScheduleCreate(schedule=sweep_schedule(settings))
@@ -51,6 +65,7 @@ def deploy(settings: Settings) -> None:
                 entrypoint=definition["entrypoint"],
                 description=definition["description"],
                 work_pool_name=pool,
+                job_variables=definition["work_pool"].get("job_variables"),
                 pull_steps=definitions["pull"],
                 schedules=[schedule] if "schedules" in definition else [],
                 parameter_openapi_schema={

@@ -13,15 +13,15 @@ pull:
       directory: .
 
 definitions:
-  work_pool: &work_pool
-    # The same as the setting work_pool. The deployments are named after it.
-    name: &pool sluice
+  # The same as the setting work_pool. The deployments are named after it.
+  pool: &pool sluice
 
 deployments:
   - name: *pool
     entrypoint: sluice.flows.inbox.arrival
     description: Takes one batch in the inbox through the gate.
-    work_pool: *work_pool
+    work_pool:
+      name: *pool
     triggers:
       - type: event
         name: sluice-arrival
@@ -36,6 +36,9 @@ deployments:
   - name: *pool
     entrypoint: sluice.flows.inbox.sweep
     description: Starts a run for each batch in the inbox that was missed.
-    work_pool: *work_pool
+    work_pool:
+      name: *pool
+      job_variables:
+        gpus: 0 # Read by infra/kubernetes/work-pool.json; a process pool ignores it.
     schedules:
       - cron: "*/10 * * * *"

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from prefect.settings import get_current_settings
 
-from sluice.deployments.definitions import deploy, sweep_schedule
+from sluice.deployments.definitions import deploy, require_pool, sweep_schedule
 from sluice.deployments.notifications import listening
 from sluice.deployments.watcher import Watcher
 from sluice.errors import InputError, SluiceError
@@ -53,6 +53,7 @@ def serve(settings: Settings, ready: Callable[[Addresses], None], *, worker: boo
             stack.enter_context(reporting_to(server))
             env["SLUICE_REPORT_URL"] = settings.report_url or f"{server.url}/reports"
         require_server()
+        require_pool(settings.work_pool, create=worker)
         if apply:
             deploy(settings)
 
@@ -94,9 +95,7 @@ class _Keeper:
         if (self._worker and self._worker.process.poll() is None) or time.monotonic() < self._next_start:
             return
         if self._worker:
-            logger.warning(
-                "The worker ended with status %s. Starting another.", self._worker.process.returncode
-            )
+            logger.warning("The worker ended (status %s). Starting another.", self._worker.process.returncode)
             self._worker.stop()
         self._worker = Child("sluice.deployments.worker", env=self._env)
         self._next_start = time.monotonic() + _RESTART_SECONDS

@@ -84,7 +84,7 @@ def ingested(batch: Batch, rows: pa.Table, classes: Sequence[str]) -> Suite:
             Rule(
                 "labels",
                 [gxe.ExpectColumnMaxToBeBetween(column="class_index", min_value=0)],
-                f"{known:,} of {batch.rows - batch.rejected:,} images are labelled with a class of the dataset.",
+                f"{known:,} of {batch.rows - batch.rejected:,} images have a class of the dataset.",
                 "No image is labelled with a class of the dataset. Check the labels, or add the classes with "
                 "`sluice trust`.",
                 waivable=True,

@@ -16,9 +16,11 @@ from sluice.store.segments import read_members
 from sluice.store.tables import read_table
 
 
-def check_ingest(run: Run, base: Manifest, batch: Batch) -> tuple[Check, ...]:
+def check_ingest(
+    run: Run, base: Manifest, batch: Batch, *, waived: Collection[str] = ()
+) -> tuple[Check, ...]:
     rows = read_rows(run.dataset.store, batch.partitions)
-    return _check(run, base, "ingest", [suites.ingested(batch, rows, base.guard.classes)])
+    return _check(run, base, "ingest", [suites.ingested(batch, rows, base.guard.classes)], waived)
 
 
 def check_gate(
