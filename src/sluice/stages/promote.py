@@ -1,11 +1,12 @@
 """The commit point of a run, and the ledger that remembers its decision."""
 
 from sluice.defence.records import Guard, Screening
+from sluice.errors import InputError
 from sluice.model.records import Model
 from sluice.records import Batch
 from sluice.stages.run import Outcome, Run
 from sluice.store import changes
-from sluice.store.dataset import OUTCOME
+from sluice.store.dataset import OUTCOME, Dataset
 from sluice.store.errors import LostRace, MissingObject
 from sluice.store.manifest import LedgerEntry, Manifest, Stamp
 
@@ -36,7 +37,7 @@ def promote(run: Run, base: Manifest, batch: Batch, screening: Screening, model:
             base,
             Stamp.now(f"{batch.name} passed the gate", run_id=run.id),
             "promote",
-            [screening.survivors],
+            screening.survivors,
             model,
             entry=promotion_entry(run, base, batch, screening),
         )
@@ -64,6 +65,17 @@ def record_block(run: Run, batch: Batch, base: Manifest | None = None) -> None:
         batch_id=batch.id, name=batch.name, decision="blocked", run_id=run.id, version=base.version
     )
     dataset.store.write_record(dataset.block_key(batch.id, base.guard), entry)
+
+
+def read_outcome(dataset: Dataset, run_id: str) -> Outcome:
+    """Return the outcome of a run that a person has named."""
+    try:
+        return dataset.store.read_record(dataset.run_key(run_id, OUTCOME), Outcome)
+    except MissingObject:
+        raise InputError(
+            f"The dataset {dataset.name!r} has no finished run {run_id!r} of a batch. "
+            "Running the batch again shows its run."
+        ) from None
 
 
 def earlier_outcome(run: Run, batch: Batch) -> Outcome | None:

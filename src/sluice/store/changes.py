@@ -27,14 +27,15 @@ def added(
     base: Manifest,
     stamp: Stamp,
     operation: Literal["promote", "release"],
-    segments: Sequence[Segment],
+    segment: Segment,
     model: Model,
     *,
     entry: LedgerEntry | None = None,
+    replaces: Sequence[Segment] = (),
     waived: Sequence[str] = (),
     accepted_loss: bool = False,
 ) -> Manifest:
-    """Add segments of one batch. `entry` promotes the batch itself.
+    """Add images of a batch. `entry` promotes the batch itself; `replaces` is what was withdrawn of it.
 
     A loss that a person has accepted starts a new baseline: held against the old best, every later batch
     would be blocked for it.
@@ -44,10 +45,10 @@ def added(
         base,
         stamp,
         operation,
-        batch_id=segments[0].batch_id,
+        batch_id=segment.batch_id,
         waived=tuple(waived),
-        segments=(*base.segments, *(segment for segment in segments if segment.count)),
-        withdrawn=without(base.withdrawn, segments),
+        segments=(*base.segments, segment) if segment.count else base.segments,
+        withdrawn=without(base.withdrawn, replaces),
         model=model,
         ledger=_entered(base.ledger, [entry] if entry else []),
         **best,

@@ -50,7 +50,8 @@ def _origin(dataset: Dataset, manifest: Manifest) -> int:
 def _refuse_retracted(dataset: Dataset, base: Manifest, target: Manifest) -> None:
     """A retracted batch must not return as a side effect of undoing something else."""
     for entry in base.ledger:
-        returns = entry.decision == "retracted" and changes.segments_of(target, entry.batch_id)
+        then = target.entry(entry.batch_id)
+        returns = entry.decision == "retracted" and then and then.decision == "promoted"
         if returns and not entry.version == _origin(dataset, base) == target.version + 1:
             raise InputError(
                 f"Version {target.version} holds {entry.name!r}, which version {entry.version} retracted. "
