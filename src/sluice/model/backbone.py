@@ -19,7 +19,8 @@ from sluice.model.resize import resize
 class Network(nn.Module):
     """Features of width `width`. The first `dim` are timm's pooled output, which classifiers use.
 
-    A ViT adds the mean of its patch tokens, which keeps local detail that the class token drops.
+    A ViT adds the mean of its patch tokens, which keeps local detail that the class token drops. They are
+    taken before the last block, which then has only the class token to compute (see `lean.py`).
     """
 
     mean: Tensor
@@ -34,11 +35,11 @@ class Network(nn.Module):
 
     def features(self, images: Tensor) -> Tensor:
         """(N, 3, H, W) floats in 0..1 -> (N, width)."""
-        tokens = self.model.forward_features((resize(images, self.image_size) - self.mean) / self.std)
-        pooled = self.model.forward_head(tokens)
         if not isinstance(self.model, VisionTransformer):
-            return pooled
-        return torch.cat([pooled, tokens[:, self.model.num_prefix_tokens :].mean(dim=1)], dim=1)
+            return self.embed(images)
+        inputs = (resize(images, self.image_size) - self.mean) / self.std
+        tokens, (patches,) = self.model.forward_intermediates(inputs, [-2], norm=True, output_fmt="NLC")
+        return torch.cat([self.model.forward_head(tokens), patches.mean(dim=1)], dim=1)
 
     def embed(self, images: Tensor) -> Tensor:
         """(N, 3, H, W) floats in 0..1 -> (N, dim), differentiably."""
@@ -60,7 +61,7 @@ class Network(nn.Module):
 
 
 def size_arguments(name: str, image_size: int) -> dict[str, int]:
-    """Return what `timm.create_model` needs to build `name` for this size; convolutional nets need nothing."""
+    """Return what `timm.create_model` needs for this size: nothing, for a convolutional network."""
     config = timm.get_pretrained_cfg(name)
     return {"img_size": image_size} if config and config.fixed_input_size else {}
 
@@ -128,7 +129,8 @@ def _check_size(name: str, image_size: int, arguments: dict[str, Any]) -> None:
         Network(model, image_size).eval().measure()
     except (AssertionError, RuntimeError, TypeError, ValueError) as error:
         raise InputError(
-            f"{name} cannot take images of {image_size} px ({_first_line(error)}). Choose another --image-size."
+            f"{name} cannot take images of {image_size} px ({_first_line(error)}). "
+            "Choose another --image-size."
         ) from error
     patch = getattr(getattr(model, "patch_embed", None), "patch_size", None)
     patch = patch[0] if isinstance(patch, tuple) else patch
@@ -136,7 +138,8 @@ def _check_size(name: str, image_size: int, arguments: dict[str, Any]) -> None:
         # timm would silently drop the last rows and columns.
         below = image_size - image_size % patch
         raise InputError(
-            f"{name} needs an image size that is a multiple of {patch}, such as {below + patch}, not {image_size}."
+            f"{name} needs an image size that is a multiple of {patch}, "
+            f"such as {below + patch}, not {image_size}."
         )
 
 

@@ -28,6 +28,12 @@ def cpu_has_bf16() -> bool:
     return bool(torch.cpu._is_avx512_bf16_supported())
 
 
+def cpu_has_vnni() -> bool:
+    """Whether int8 products are summed in 32 bits. Older versions of torch report the AVX-512 form only."""
+    capabilities = getattr(torch.cpu, "get_capabilities", dict)()
+    return bool(torch.cpu._is_vnni_supported() or capabilities.get("avx_vnni"))
+
+
 def autocast_dtype(device: torch.device) -> torch.dtype:
     """Return the 16-bit format that is fast on `device`, or float32 if there is none."""
     if device.type == "cuda":

@@ -4,7 +4,7 @@ from sluice.records import ObjectRef, Record
 
 
 class Int8Graph(Record):
-    """The backbone as a quantised OpenVINO graph, and how well it agreed with the network on trusted images."""
+    """The backbone as an OpenVINO graph, and how well that agreed with the network on trusted images."""
 
     topology: ObjectRef
     weights: ObjectRef

@@ -1,5 +1,6 @@
 """The backbone of a store: putting it there, choosing its engine, and caching its features."""
 
+import importlib.util
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -12,7 +13,10 @@ from torch import Tensor
 
 from sluice.model.device import autocast_dtype, choose_device
 from sluice.model.engine import Engine, TorchEngine
-from sluice.model.records import BackboneRef
+from sluice.model.int8 import Graph, Int8Engine, can_run_int8
+from sluice.model.records import BackboneRef, Int8Graph
+from sluice.model.resize import squares
+from sluice.progress import track
 from sluice.records import Partition, Segment
 from sluice.stages.run import Run
 from sluice.store.cache import cached_arrays
@@ -21,6 +25,10 @@ from sluice.store.segments import read_members
 
 if TYPE_CHECKING:
     from sluice.model.backbone import Network
+
+_FEWEST_IMAGES = 32
+_CALIBRATION_IMAGES = 64
+_CHECKED_IMAGES = 160
 
 _KEPT_ENGINES = 2
 _engines: dict[tuple[str, ...], Engine] = {}
@@ -36,9 +44,53 @@ def prepare_backbone(run: Run, sample: Sequence[np.ndarray], labels: Sequence[in
     network = pretrained_network(settings.backbone, settings.image_size, file)
     dim, width = network.measure()
     weights = dataset.store.write(dataset.objects, network.weights(), ".safetensors")
-    return BackboneRef(
+    backbone = BackboneRef(
         name=settings.backbone, image_size=settings.image_size, weights=weights, dim=dim, width=width
     )
+    if settings.precision != "auto" or not can_run_int8() or not importlib.util.find_spec("nncf"):
+        return backbone
+    with track("Quantising the backbone"):
+        return _with_int8(run, backbone, network, sample, labels)
+
+
+def _with_int8(
+    run: Run, backbone: BackboneRef, network: "Network", sample: Sequence[np.ndarray], labels: Sequence[int]
+) -> BackboneRef:
+    """Add the int8 graph if it agrees with the fp32 network on images that it was not calibrated on."""
+    from sluice.model.quantise import fidelity, quantise
+
+    def without(cause: str) -> BackboneRef:
+        note = f"{backbone.name} runs without the int8 fast path, so scans on a CPU are slower: {cause}."
+        return backbone.model_copy(update={"note": note})
+
+    if len(sample) < _FEWEST_IMAGES:
+        return without(f"checking it takes {_FEWEST_IMAGES} trusted images")
+    order = np.random.default_rng(run.settings.seed).permutation(len(sample))
+    calibration, check = np.split(order, [min(_CALIBRATION_IMAGES, len(sample) // 2)])
+    check = check[:_CHECKED_IMAGES]
+    images = [sample[i] for i in check]
+    try:
+        graph = quantise(network, squares([sample[i] for i in calibration], backbone.image_size))
+        features = Int8Engine(backbone, lambda: graph, "").embed(images)
+    except Exception as error:  # the tracer, OpenVINO and NNCF share no error type
+        return without(f"it could not be converted ({type(error).__name__})")
+    reference = TorchEngine(backbone, lambda: network, choose_device(run.settings.device), torch.float32)
+    found = fidelity(
+        reference.embed(images), features, torch.as_tensor(np.asarray(labels)[check]), backbone.dim
+    )
+    if not found.sufficient:
+        return without(
+            f"on the trusted images its features were not close enough to the exact ones "
+            f"(similarity {found.similarity:.3f}, agreement {found.agreement:.3f})"
+        )
+    store, folder = run.dataset.store, run.dataset.objects
+    int8 = Int8Graph(
+        topology=store.write(folder, graph.topology, ".xml"),
+        weights=store.write(folder, graph.weights, ".bin"),
+        similarity=found.similarity,
+        agreement=found.agreement,
+    )
+    return backbone.model_copy(update={"int8": int8})
 
 
 def open_network(run: Run, backbone: BackboneRef) -> "Network":
@@ -57,8 +109,17 @@ def torch_precision(run: Run) -> tuple[torch.device, torch.dtype]:
 def open_engine(run: Run, backbone: BackboneRef) -> Engine:
     """Return the fastest engine that the hardware and the settings allow. Runs in one process share it."""
     device, dtype = torch_precision(run)
-    engine: Engine = TorchEngine(backbone, partial(open_network, run, backbone), device, dtype)
-    identity = (run.dataset.store.url(backbone.weights.key), str(device), engine.key)
+    store, int8 = run.dataset.store, backbone.int8
+    engine: Engine
+    if int8 and device.type == "cpu" and run.settings.precision == "auto" and can_run_int8():
+        engine = Int8Engine(
+            backbone,
+            lambda: Graph(store.read(int8.topology), store.read(int8.weights)),
+            int8.topology.sha256 + int8.weights.sha256,
+        )
+    else:
+        engine = TorchEngine(backbone, partial(open_network, run, backbone), device, dtype)
+    identity = (store.url(backbone.weights.key), str(device), engine.key)
     with _lock:
         engine = _engines[identity] = _engines.pop(identity, engine)
         for oldest in list(_engines)[:-_KEPT_ENGINES]:

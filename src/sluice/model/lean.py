@@ -1,0 +1,72 @@
+"""Rewrite a timm ViT for inference, so that it computes the same features with less work."""
+
+import copy
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from timm.layers import Attention, Mlp
+from timm.models.vision_transformer import Block, VisionTransformer
+from torch import Tensor, nn
+
+from sluice.model.backbone import Network
+
+
+class LeanBlock(nn.Module):
+    """A `Block` with its layer scales folded into the weights, and with a projection each for query, key and
+    value, which OpenVINO fuses with the attention instead of copying them apart.
+
+    With `first_only`, it computes the first token alone.
+    """
+
+    def __init__(self, block: Any, *, first_only: bool) -> None:
+        super().__init__()
+        self.first_only, self.heads = first_only, block.attn.num_heads
+        self.norm1, self.norm2, self.proj, self.mlp = block.norm1, block.norm2, block.attn.proj, block.mlp
+        self.query, self.key, self.value = (_third(block.attn.qkv, part) for part in range(3))
+        for linear, scale in ((self.proj, block.ls1), (self.mlp.fc2, block.ls2)):
+            gamma = scale(torch.ones(linear.out_features))
+            linear.weight *= gamma[:, None]
+            if linear.bias is not None:
+                linear.bias *= gamma
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        context = asking = self.norm1(tokens)
+        if self.first_only:
+            tokens, asking = tokens[:, :1], context[:, :1]
+        projected = (self.query(asking), self.key(context), self.value(context))
+        query, key, value = (part.unflatten(2, (self.heads, -1)).transpose(1, 2) for part in projected)
+        attended = F.scaled_dot_product_attention(query, key, value)
+        tokens = tokens + self.proj(attended.transpose(1, 2).flatten(2))
+        return tokens + self.mlp(self.norm2(tokens))
+
+
+def lean(network: Network) -> Network:
+    """Return a rewritten copy of a plain ViT, and any other network as it is."""
+    if type(network.model) is not VisionTransformer or not all(map(_is_plain, network.model.blocks)):
+        return network
+    network = copy.deepcopy(network)
+    blocks = network.model.blocks
+    for number, block in enumerate(list(blocks)):
+        first_only = number == len(blocks) - 1 and network.model.global_pool == "token"
+        blocks[number] = LeanBlock(block, first_only=first_only)
+    return network.eval().requires_grad_(False)
+
+
+def _is_plain(block: Any) -> bool:
+    if type(block) is not Block or type(block.attn) is not Attention or type(block.mlp) is not Mlp:
+        return False
+    return {name for name, _ in block.attn.named_parameters()} <= {
+        "qkv.weight",
+        "qkv.bias",
+        "proj.weight",
+        "proj.bias",
+    }
+
+
+def _third(linear: nn.Linear, part: int) -> nn.Linear:
+    third = nn.Linear(
+        linear.in_features, linear.out_features // 3, bias=linear.bias is not None, device="meta"
+    )
+    third.load_state_dict({k: v.chunk(3)[part].clone() for k, v in linear.state_dict().items()}, assign=True)
+    return third
