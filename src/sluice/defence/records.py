@@ -79,8 +79,6 @@ class Screening(Record):
     poisoned_share: float
     """The share of the readable images that is estimated to be poisoned after washing."""
     survivors: Segment
-    memory: ObjectRef | None = None
-    """What later batches are compared with, to catch a trigger that is dripped in slowly."""
 
 
 class Detection(Record):
@@ -90,7 +88,6 @@ class Detection(Record):
     alarms: tuple[Alarm, ...]
     notes: tuple[str, ...]
     tests: tuple[BatchTest, ...]
-    memory: ObjectRef | None = None
 
 
 class Washing(Record):

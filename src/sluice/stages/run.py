@@ -42,6 +42,7 @@ class Check(Record):
     suite: Literal["ingest", "gate"]
     name: str
     passed: bool
+    waivable: bool = False
     message: str
 
 

@@ -1,0 +1,144 @@
+"""The inspector: which class an image shows, judged from trusted images.
+
+It joins a linear head, which is the papers' inspector, with kernel ridge regression, which follows the classes'
+shapes more closely. For one batch it can add a third member that also learns from the batch itself.
+"""
+
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from sluice.defence.stacking import Stack, fit_stack
+from sluice.model.head import Head, balanced_weights, fit_head
+
+FOLDS = 5
+_MAX_SUPPORT = 6000
+_LANDMARKS = 1024
+_RIDGE = 0.1
+
+
+@dataclass(frozen=True)
+class Members:
+    """The head and the kernel machine, which is a weighted sum over its `support` of trusted images."""
+
+    mean: Tensor
+    scale: Tensor
+    head: Head
+    support: Tensor
+    coefficients: Tensor
+
+    def normalised(self, features: Tensor) -> Tensor:
+        return F.normalize((features - self.mean) / self.scale)
+
+    def scores(self, features: Tensor) -> Tensor:
+        """(N, width) -> (N, classes, 2)."""
+        kernel = [
+            _kernel(self.normalised(part), self.support) @ self.coefficients for part in features.split(512)
+        ]
+        return torch.stack([self.head.logits(features), torch.cat(kernel)], dim=2)
+
+
+@dataclass(frozen=True)
+class Inspector:
+    """`labels` and `unseen` belong to the support: its classes, and its scores from folds that did not see it."""
+
+    members: Members
+    labels: Tensor
+    unseen: Tensor
+    stack: Stack
+
+    def refitted(self, features: Tensor, scores: Tensor, beliefs: Tensor) -> Tensor:
+        """Return log-likelihoods that also draw on the other images given, whose classes are `beliefs`.
+
+        Each image is left out of its own judgement, and the result is calibrated on trusted images alone.
+        """
+        known = len(self.labels)
+        points = torch.cat([self.members.support, self.members.normalised(features)])
+        targets = torch.cat([F.one_hot(self.labels, beliefs.shape[1]).float(), beliefs])
+        third = _left_out(points, targets)[..., None]
+        stack = fit_stack(torch.cat([self.unseen, third[:known]], dim=2), self.labels)
+        return stack.log_likelihoods(torch.cat([scores, third[known:]], dim=2))
+
+
+def spread_over_classes(labels: Tensor, limit: int, seed: int = 0) -> Tensor:
+    """Return the positions of up to `limit` images at random, with as even a share for each class as there is."""
+    return rank_in_class(labels, seed).argsort(stable=True)[:limit]
+
+
+def rank_in_class(labels: Tensor, seed: int = 0) -> Tensor:
+    """Number the images of each class from 0, at random."""
+    order = torch.randperm(len(labels), generator=torch.Generator().manual_seed(seed))
+    order = order[labels[order].argsort(stable=True)]
+    ranks = torch.arange(len(labels)) - torch.searchsorted(labels[order], labels[order])
+    return torch.empty_like(ranks).scatter_(0, order, ranks)
+
+
+@dataclass(frozen=True)
+class CrossValidated:
+    """An inspector, with what is needed to judge any version of a trusted image as one that it has not seen."""
+
+    inspector: Inspector
+    unseen: Tensor
+    fold: Tensor
+    without_fold: list[Members]
+
+    def scores(self, positions: Tensor, features: Tensor) -> Tensor:
+        return _unseen_scores(self.without_fold, self.fold[positions], features)
+
+
+def fit_inspector(features: Tensor, labels: Tensor, classes: int) -> CrossValidated:
+    mean, scale = features.mean(0), features.std(0)
+    scale = scale + 0.1 * scale.mean() + 1e-6  # a feature that hardly varies is not made to count
+    support = spread_over_classes(labels, _MAX_SUPPORT)
+    points = F.normalize((features[support] - mean) / scale)
+    gram, fold = _kernel(points, points), rank_in_class(labels) % FOLDS
+
+    def fit(seen: Tensor, start: Head | None) -> Members:
+        weights = balanced_weights(labels[seen])
+        head = fit_head(features[seen], labels[seen], classes, weights=weights, start=start)
+        used = seen[support]
+        system, own = gram[used][:, used], labels[support][used]
+        system.diagonal().add_(_RIDGE / balanced_weights(own))
+        targets = F.one_hot(own, classes) - 1 / classes
+        return Members(
+            mean, scale, head, points[used], torch.cholesky_solve(targets, torch.linalg.cholesky(system))
+        )
+
+    members = fit(torch.ones_like(labels, dtype=torch.bool), None)
+    without_fold = [fit(fold != left_out, members.head) for left_out in range(FOLDS)]
+    unseen = _unseen_scores(without_fold, fold, features)
+    inspector = Inspector(members, labels[support], unseen[support], fit_stack(unseen, labels))
+    return CrossValidated(inspector, unseen, fold, without_fold)
+
+
+def _unseen_scores(without_fold: list[Members], fold: Tensor, features: Tensor) -> Tensor:
+    scores = torch.empty(len(features), len(without_fold[0].head.bias), 2)
+    for left_out, members in enumerate(without_fold):
+        scores[fold == left_out] = members.scores(features[fold == left_out])
+    return scores
+
+
+def _kernel(a: Tensor, b: Tensor) -> Tensor:
+    return (a @ b.T).sub_(1).exp_()
+
+
+def _left_out(points: Tensor, targets: Tensor) -> Tensor:
+    """Return each point's prediction by kernel ridge regression on all others, through a few landmarks."""
+    landmarks = points[torch.randperm(len(points), generator=torch.Generator().manual_seed(0))[:_LANDMARKS]]
+    values, vectors = torch.linalg.eigh(_kernel(landmarks, landmarks))
+    basis = vectors / values.clamp_min(1e-3).sqrt()
+    weights = (targets @ (targets.sum(0) + 1).rsqrt())[:, None]
+    roots = (weights / weights.mean()).sqrt()
+    design = torch.cat([_kernel(part, landmarks) @ basis for part in points.split(2048)]).mul_(roots)
+    targets = (targets - 1 / targets.shape[1]) * roots
+    factor = torch.linalg.cholesky(design.T @ design + _RIDGE * torch.eye(len(landmarks)))
+    solution = torch.cholesky_solve(design.T @ targets, factor)
+    leverage = torch.cat(
+        [
+            torch.linalg.solve_triangular(factor, part.T, upper=False).square_().sum(0)
+            for part in design.split(2048)
+        ]
+    )[:, None]
+    return (design @ solution - leverage * targets) / ((1 - leverage).clamp_min(1e-3) * roots)

@@ -1,0 +1,70 @@
+"""Small fixed-size views of an image, in which a pattern that many images share shows.
+
+Each view answers a family of triggers. They are cut once for each image and cached, so that the search never
+needs the image again.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from sluice.defence.tensors import as_bytes, at_least, resized
+
+SIDE = 32
+SPOT = 5
+_FINE_SIDE = 128
+
+
+def cut_marks(images: Tensor, *, large: bool) -> dict[str, Tensor]:
+    """Return each view of a stack of images as (N, 3, S, S) bytes.
+
+    A thumbnail loses small and fine patterns, so a dataset of `large` images gets two more views.
+    """
+    images = at_least(images, SIDE // 2)
+    marks = {"thumbnail": resized(images, (SIDE, SIDE)), "texture": _texture(images), "spot": _spot(images)}
+    if large:
+        marks |= {"corners": _corners(images), "grain": _grain(images)}
+    return {name: as_bytes(mark) for name, mark in marks.items()}
+
+
+def _texture(images: Tensor) -> Tensor:
+    """Map how much of the local detail is of the finest kind. Warping resamples, which dulls it in set places."""
+    grey = F.pad(images.mean(1, keepdim=True), (2, 2, 2, 2), mode="reflect")
+    across, down = grey[..., 2:-2, :], grey[..., 2:-2]
+    maps = []
+    for lines, axis in ((across, 3), (down, 2)):
+        second = lines.diff(n=2, dim=axis)
+        coarse = second.narrow(axis, 1, second.shape[axis] - 2)
+        maps.append(torch.cat([second.diff(n=2, dim=axis) / 4, coarse], dim=1))
+    inner = grey[..., 1:-1, 1:-1]
+    both = inner.diff(n=2, dim=2).diff(n=2, dim=3)
+    maps.append(torch.cat([both, maps[0][:, 1:].abs() + maps[1][:, 1:].abs()], dim=1))
+    energy = F.adaptive_avg_pool2d(torch.cat(maps, dim=1).abs_(), SIDE // 2).add_(1 / 255).log_()
+    return (energy[:, 0::2] - energy[:, 1::2]) / 6 + 0.5
+
+
+def _spot(images: Tensor) -> Tensor:
+    """Cut out the busiest few pixels, wherever they are: a pasted patch is busier than a lens allows."""
+    checker = images.diff(dim=2).diff(dim=3).abs_().sum(1, keepdim=True)
+    busy = F.avg_pool2d(F.pad(checker.sqrt_(), (1, 1, 1, 1), mode="replicate"), SPOT - 1, stride=1)
+    peak = busy.flatten(1).argmax(1)
+    span = torch.arange(SPOT, device=images.device) - 1
+    rows = (peak[:, None] // busy.shape[3] + span).clamp(0, images.shape[2] - 1)
+    columns = (peak[:, None] % busy.shape[3] + span).clamp(0, images.shape[3] - 1)
+    each = torch.arange(len(images), device=images.device)[:, None, None]
+    return images[each, :, rows[:, :, None], columns[:, None, :]].permute(0, 3, 1, 2)
+
+
+def _corners(images: Tensor) -> Tensor:
+    """Join the four corners at full resolution."""
+    half = SIDE // 2
+    rows = torch.cat([images[:, :, :half], images[:, :, -half:]], dim=2)
+    return torch.cat([rows[..., :half], rows[..., -half:]], dim=3)
+
+
+def _grain(images: Tensor) -> Tensor:
+    """Add up the fine detail of all tiles. A fixed noise pattern adds up alike in every image that has it."""
+    fine = resized(images, (_FINE_SIDE, _FINE_SIDE))
+    detail = fine - F.avg_pool2d(fine, 3, stride=1, padding=1, count_include_pad=False)
+    tiles = _FINE_SIDE // SIDE
+    return detail.clamp_(-0.05, 0.05).reshape(-1, 3, tiles, SIDE, tiles, SIDE).mean((2, 4)) * 10 + 0.5

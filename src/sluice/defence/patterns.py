@@ -1,0 +1,105 @@
+"""Estimating a pattern from images that may share one, and matching it against others.
+
+Whitened with the trusted images' spectrum, natural images are nearly orthogonal, and images that share a pattern
+are not.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from sluice.defence.tensors import dct_matrix, opponent_colours
+
+_NEIGHBOURS = 3
+_DRIFT = 0.005  # squared length of the mean of unit vectors, beyond what chance gives
+
+
+class FixedPatterns:
+    """A view in which a trigger stays in its place. `sample` are the batch's images that stand for it."""
+
+    def __init__(self, marks: Tensor, trusted: Tensor, sample: Tensor) -> None:
+        self._basis = dct_matrix(marks.shape[-1])
+        self._rows = torch.kron(opponent_colours(), self._basis)
+        reference = self._spectra(trusted)
+        # The floor is a byte's rounding error: frequencies that trusted images lack must not be blown up.
+        mean, spread = reference.mean(0), reference.std(0, correction=0).clamp_min(0.3)
+        self.trusted = F.normalize(reference.sub_(mean).div_(spread))
+        self.batch = torch.empty(len(marks), len(mean))
+        for chunk, out in zip(marks.split(256), self.batch.split(256), strict=True):
+            F.normalize(self._spectra(chunk).sub_(mean).div_(spread), out=out)
+        self.sample = self.batch[sample]
+
+    def _spectra(self, marks: Tensor) -> Tensor:
+        return (self._rows @ (marks.float() @ self._basis.T).flatten(1, 2)).flatten(1)
+
+    def drift(self, other: Tensor) -> Tensor | None:
+        """Return the direction in which the sample's `other` images all differ from trusted ones, if any."""
+        count = int(other.sum())
+        if count == 0:
+            return None
+        shared = other.float() @ self.sample / count
+        chance = 1 / count + 1 / len(self.trusted)
+        return F.normalize(shared, dim=0) if shared.square().sum() > 1.5 * chance + _DRIFT else None
+
+    def candidates(self, fitted: Tensor, copies: Tensor, drift: Tensor | None) -> Tensor:
+        """Return the patterns that a few of the `fitted` images share, that many do, and that all do."""
+        images = self.batch[fitted]
+        if drift is not None:
+            images.addr_(images @ drift, drift, alpha=-1)
+        similar = (images @ images.T).masked_fill_(copies[:, None] == copies, 0)
+        nearest = similar.topk(min(_NEIGHBOURS, len(images) - 1))
+        seed = nearest.values.mean(1).argmax()
+        few = torch.zeros(len(images)).index_fill_(0, nearest.indices[seed, :2], 1)
+        few[seed] = 1
+        groups = [_grown(similar, start) @ images for start in (few, torch.ones(len(images)))]
+        mean = images.mean(0)
+        wave = mean * (mean.abs() >= 0.5 * mean.abs().max())  # a few frequencies; the rest is noise
+        patterns = torch.stack([*groups, mean, wave])
+        return F.normalize(patterns if drift is None else patterns.addr(patterns @ drift, drift, alpha=-1))
+
+    def match(self, images: Tensor, patterns: Tensor) -> Tensor:
+        return images @ patterns.T
+
+    def picture(self, members: Tensor) -> Tensor:
+        side = len(self._basis)
+        pattern = self._rows.T @ self.batch[members].mean(0).reshape(-1, side) @ self._basis
+        return pattern.reshape(3, side, side) / (2 * pattern.abs().max().clamp_min(1e-9)) + 0.5
+
+
+def _grown(similar: Tensor, members: Tensor) -> Tensor:
+    """Move a group toward the images that match its mean at least half as well as its members do."""
+    for _ in range(3):
+        match = similar @ members / (members.sum() - members).clamp_min(1)
+        grown = (match > 0.5 * match[members > 0].mean().clamp_min(0)).float()
+        if grown.sum() < 2:
+            break
+        members = grown
+    return members
+
+
+class MovingPatches:
+    """The view in which a patch may be anywhere. It is matched by 3 x 3 of its pixels, a pixel either way."""
+
+    def __init__(self, marks: Tensor, trusted: Tensor, sample: Tensor) -> None:
+        self.batch, self.trusted = (
+            F.unfold(each.float(), 3).transpose(1, 2).contiguous() for each in (marks, trusted)
+        )
+        self.sample = self.batch[sample]
+
+    def drift(self, other: Tensor) -> None:
+        """A patch is matched by its pixels, which drift does not bring together."""
+
+    def candidates(self, fitted: Tensor, copies: Tensor, drift: Tensor | None) -> Tensor:
+        images = self.batch[fitted]
+        centres = images[:, images.shape[1] // 2]
+        matches = self.match(images, centres).masked_fill_(copies[:, None] == copies, 0)
+        return centres[matches.topk(min(_NEIGHBOURS, len(images) - 1), dim=0).values.mean(0).argmax()][None]
+
+    def match(self, images: Tensor, patterns: Tensor) -> Tensor:
+        """The pattern's contrast over its distance from the image. A few grey levels count as no distance."""
+        contrast = patterns.reshape(-1, 3, 3, 3).diff(dim=2).diff(dim=3).flatten(1).norm(dim=1)
+        distance = torch.cdist(images.flatten(0, 1), patterns).unflatten(0, images.shape[:2]).amin(1)
+        return contrast / (distance + 20)
+
+    def picture(self, members: Tensor) -> Tensor:
+        return self.candidates(members, members, None).reshape(3, 3, 3) / 255

@@ -1,0 +1,185 @@
+"""The search for a pattern that goes with one label.
+
+For each label it estimates a few candidate patterns on one half of the images and matches them against the other
+half, so that no image is judged by a pattern that it helped to shape. A pattern is a trigger if it matches this
+label's images, and neither the trusted ones nor the batch's other labels: a watermark on every image is not one.
+"""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from sluice.defence.patterns import FixedPatterns, MovingPatches
+from sluice.defence.statistics import excess_p_value
+
+MIN_IMAGES = 6
+_MIN_REFERENCE = 30
+_MAX_FITTED = 600  # of a label's images in each half; bounds the all-pairs step
+_MAX_OTHERS = 3000
+_TRIGGERS_PER_LABEL = 3
+_FALSE_ALARMS = 0.0005  # for each batch, candidate and kind of pattern, over all labels and views
+_APART = 1.5  # how far beyond the best match among other images a small group must lie
+_SCENE = 0.15  # of the class's pixel variance; a picture blended in at 60% leaves more
+
+View = FixedPatterns | MovingPatches
+
+
+@dataclass(frozen=True)
+class Marked:
+    """Images as `cut_marks` views them, with their class indices."""
+
+    marks: Mapping[str, Tensor]
+    labels: Tensor
+
+
+@dataclass(frozen=True)
+class Trigger:
+    label: int
+    view: str
+    members: Tensor
+    """Positions of the images that carry it."""
+    picture: Tensor
+    """(3, H, W) in 0..1."""
+
+
+@dataclass(frozen=True)
+class _Matches:
+    """How well one pattern matches each image, in standard deviations of the images with other labels."""
+
+    view: str
+    drifted: bool
+    own: Tensor
+    trusted_own: Tensor
+    others: Tensor
+    trusted_others: Tensor
+
+    @cached_property
+    def elsewhere(self) -> Tensor:
+        return torch.cat([self.trusted_own, self.others, self.trusted_others])
+
+    @cached_property
+    def ceiling(self) -> float:
+        """The level that no trusted image reaches, nor more than a few under the batch's other labels."""
+        ceiling = torch.cat([self.trusted_own, self.trusted_others]).max().clamp_min(4)
+        if len(self.others):  # a few strays must not hide a trigger
+            strays = min(int((self.own > ceiling).sum()) // 4, len(self.others) // 20)
+            ceiling = ceiling.maximum(self.others.topk(strays + 1).values[-1])
+        return float(ceiling)
+
+    @cached_property
+    def stands_apart(self) -> bool:
+        """A few images suffice if they match far better than any other image does."""
+        return int((self.own > _APART * self.ceiling).sum()) >= MIN_IMAGES
+
+    def is_widespread(self, alpha: float) -> bool:
+        """A faint pattern shows by being far more common here than in the trusted class and other labels."""
+        if not len(self.others):
+            return False  # nothing tells a faint pattern from drift
+        # Drift marks some classes more than others, and the trusted images cannot show by how much.
+        cut = self.ceiling if self.drifted else self.elsewhere.quantile(0.98)
+        hits, images = int((self.own > cut).sum()), len(self.own)
+        for reference in (self.trusted_own, self.others):
+            natural = int((reference > cut).sum())
+            if hits / images < 2 * natural / max(1, len(reference)) + 0.1:
+                return False
+            if excess_p_value(hits, images, natural, len(reference)) > alpha:
+                return False
+        return True
+
+    @property
+    def strength(self) -> float:
+        natural = self.trusted_own if len(self.trusted_own) >= _MIN_REFERENCE else self.elsewhere
+        if self.stands_apart:
+            return float((self.own / self.ceiling - 1).relu().sum()) + 1
+        return float((self.own > natural.quantile(0.9)).float().mean())
+
+    def carriers(self) -> Tensor:
+        """Reach down to where the clear carriers' spread ends, but not into the bulk of natural images."""
+        natural = self.trusted_own if len(self.trusted_own) >= _MIN_REFERENCE else self.elsewhere
+        clear = self.own[self.own > (self.ceiling if self.stands_apart else self.elsewhere.quantile(0.98))]
+        lowest = float(clear.median() - 3 * clear.std())
+        floor = float(natural.quantile(1 - min(0.12, 0.5 * len(clear) / len(self.own))))
+        return self.own > min(max(lowest, floor), self.ceiling)
+
+
+def find_triggers(batch: Marked, trusted: Marked, copies: Tensor) -> tuple[list[Trigger], Tensor]:
+    """Return the triggers, and each image's match with the likeliest pattern of its label.
+
+    Images with the same number in `copies` show the same picture, which is no evidence of a pattern.
+    """
+    scores = torch.zeros(len(batch.labels))
+    labels = [label for label, count in enumerate(batch.labels.bincount().tolist()) if count >= MIN_IMAGES]
+    if not labels:
+        return [], scores
+    order = torch.randperm(len(batch.labels), generator=torch.Generator().manual_seed(0))
+    sample = order[:_MAX_OTHERS]
+    views: dict[str, View] = {
+        name: (MovingPatches if name == "spot" else FixedPatterns)(marks, trusted.marks[name], sample)
+        for name, marks in batch.marks.items()
+    }
+    alpha = _FALSE_ALARMS / (len(labels) * len(views))
+    triggers: list[Trigger] = []
+    for label in labels:
+        own = order[batch.labels[order] == label]
+        other, same = batch.labels[sample] != label, trusted.labels == label
+        other &= other.sum() >= _MIN_REFERENCE
+        for _ in range(_TRIGGERS_PER_LABEL):
+            second = copies[own].unique(return_inverse=True)[1] % 2 == 1
+            halves = own[~second], own[second]
+            if min(map(len, halves)) < 2 or same.all():
+                break
+            own = torch.cat(halves)
+            tried = [
+                matches
+                for name, view in views.items()
+                for matches in _cross_matched(name, view, halves, copies, other, same)
+            ]
+            found = [each for each in tried if each.stands_apart or each.is_widespread(alpha)]
+            best = max(found or tried, key=lambda each: each.strength)
+            scores[own] = best.own
+            if not found:
+                break
+            carriers = best.carriers()
+            members, own = own[carriers], own[~carriers]
+            shown = members[:_MAX_FITTED]
+            if not _one_scene(batch.marks["thumbnail"][shown], trusted.marks["thumbnail"][same]):
+                triggers.append(Trigger(label, best.view, members, views[best.view].picture(shown)))
+    return triggers, scores
+
+
+def _one_scene(thumbnails: Tensor, trusted: Tensor) -> bool:
+    """Frames from one still camera share a pattern too, but a trigger is a small part of varied pictures."""
+    return bool(thumbnails.float().var(0).mean() < _SCENE * trusted.float().var(0, correction=0).mean())
+
+
+def _cross_matched(
+    name: str, view: View, halves: tuple[Tensor, Tensor], copies: Tensor, other: Tensor, same: Tensor
+) -> Iterator[_Matches]:
+    """Match each half of a label's images with the other half's candidates, and pool the two."""
+    drift = view.drift(other)
+    if name == "texture" and (drift is not None or not other.any()):
+        return  # compression and noise change the texture of smooth classes more than that of others
+    fitted = [half[:_MAX_FITTED] for half in reversed(halves)]
+    patterns = torch.cat([view.candidates(half, copies[half], drift) for half in fitted])
+    trusted, others = view.match(view.trusted, patterns), view.match(view.sample, patterns)[other]
+    # Each population is measured against its own other labels, which cancels any drift between the two.
+    background = others if len(others) else trusted[~same]
+    mine = _standardised(view.match(view.batch[torch.cat(halves)], patterns), background)
+    others, trusted = _standardised(others, background), _standardised(trusted, trusted[~same])
+    references = [_pooled(each, len(each) // 2) for each in (trusted[same], others, trusted[~same])]
+    for columns in zip(_pooled(mine, len(halves[0])), *references, strict=True):
+        yield _Matches(name, drift is not None, *columns)
+
+
+def _standardised(scores: Tensor, background: Tensor) -> Tensor:
+    centre = background.median(0).values
+    return (scores - centre) / (1.25 * (background - centre).abs().mean(0)).clamp_min(1e-3)
+
+
+def _pooled(scores: Tensor, first: int) -> Tensor:
+    """Give the `first` images the first half of the patterns; return a row for each candidate."""
+    count = scores.shape[1] // 2
+    return torch.cat([scores[:first, :count], scores[first:, count:]]).T.contiguous()
