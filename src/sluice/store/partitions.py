@@ -1,0 +1,121 @@
+"""A batch in the store: Parquet tables of consecutive rows, with the served and the original bytes."""
+
+import hashlib
+import io
+from collections.abc import Sequence
+from functools import cached_property
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from sluice.images.decode import all_to_pixels, encode_png, image_id
+from sluice.images.threads import decoding_threads, ordered_map
+from sluice.records import ObjectRef, Partition
+from sluice.store.arrays import table_of
+from sluice.store.dataset import Dataset
+from sluice.store.objects import Store
+from sluice.store.tables import read_table
+
+PARTITION_SCHEMA = pa.schema(
+    [
+        ("row", pa.int64()),
+        ("source", pa.string()),
+        ("sha256", pa.string()),  # of the bytes that arrived
+        ("label", pa.string()),  # as given
+        ("source_id", pa.string()),
+        ("extra", pa.string()),  # the other columns, as a JSON object; null if there are none
+        ("error", pa.string()),  # null if the image is readable; if not, the columns below are
+        ("image_id", pa.string()),
+        ("width", pa.int32()),
+        ("height", pa.int32()),
+        ("image", pa.binary()),  # the served bytes
+    ]
+)
+ROW_COLUMNS = [name for name in PARTITION_SCHEMA.names if name != "image"]
+_ORIGINALS_SCHEMA = pa.schema([("sha256", pa.string()), ("original", pa.binary())])
+
+
+class PartitionReader:
+    """Reads one partition, once, and decodes each image at most once."""
+
+    def __init__(self, store: Store, partition: Partition) -> None:
+        self.store = store
+        self.partition = partition
+        self._pixels: dict[int, np.ndarray] = {}
+
+    @cached_property
+    def table(self) -> pa.Table:
+        return read_table(self.store, self.partition.images)
+
+    def images(self, offsets: Sequence[int]) -> list[bytes]:
+        """Return the served bytes of readable rows."""
+        column = self.table["image"]
+        return [column[int(offset)].as_py() for offset in offsets]
+
+    def pixels(self, offsets: Sequence[int]) -> list[np.ndarray]:
+        """Return the pixels of readable rows. The arrays are shared between calls: do not change them."""
+        wanted = [int(offset) for offset in offsets]
+        missing = sorted(set(wanted) - self._pixels.keys())
+        if missing:
+            self._pixels.update(zip(missing, all_to_pixels(self.images(missing)), strict=True))
+        return [self._pixels[offset] for offset in wanted]
+
+    def original(self, offset: int) -> bytes:
+        """Return the bytes that arrived: none for a file that was missing or refused unread."""
+        sha256 = self.table["sha256"][offset].as_py()
+        served = self.table["image"][offset].as_py() or b""
+        if hashlib.sha256(served).hexdigest() == sha256:
+            return served
+        for ref in self.partition.originals:
+            originals = read_table(self.store, ref)
+            if sha256 in (hashes := originals["sha256"].to_pylist()):
+                return originals["original"][hashes.index(sha256)].as_py()
+        raise LookupError("a washed image's original is in the partition that it was washed from")
+
+
+def read_rows(store: Store, partitions: Sequence[Partition]) -> pa.Table:
+    """Return every row without its image, and with its place: `partition` and `offset`."""
+    places = pa.schema([("partition", pa.int32()), ("offset", pa.int32())])
+    schema = pa.schema([*map(PARTITION_SCHEMA.field, ROW_COLUMNS), *places])
+    tables = [pa.Table.from_batches([], schema)]
+    for index, partition in enumerate(partitions):
+        rows = read_table(store, partition.images, ROW_COLUMNS)
+        place = table_of([(index, offset) for offset in range(rows.num_rows)], places)
+        tables.append(pa.Table.from_arrays([*rows.columns, *place.columns], schema=schema))
+    return pa.concat_tables(tables)
+
+
+def write_partition(dataset: Dataset, rows: pa.Table, originals: Sequence[ObjectRef] = ()) -> Partition:
+    rows = rows.select(PARTITION_SCHEMA.names)
+    return Partition(
+        images=_write_with_images(dataset, rows, "image"),
+        originals=tuple(originals),
+        first_row=rows["row"][0].as_py(),
+        rows=rows.num_rows,
+    )
+
+
+def write_originals(dataset: Dataset, originals: dict[str, bytes]) -> ObjectRef:
+    """Store files as they arrived, by their hashes."""
+    return _write_with_images(dataset, table_of(list(originals.items()), _ORIGINALS_SCHEMA), "original")
+
+
+def _write_with_images(dataset: Dataset, table: pa.Table, images: str) -> ObjectRef:
+    """Images are compressed already, so their column is written as it is."""
+    sink = io.BytesIO()
+    compression = {name: "none" if name == images else "zstd" for name in table.column_names}
+    pq.write_table(table, sink, compression=compression, use_dictionary=False, write_statistics=False)
+    return dataset.store.write(dataset.objects, sink.getvalue(), ".parquet")
+
+
+def replace_images(rows: pa.Table, pixels: Sequence[np.ndarray]) -> pa.Table:
+    """Return partition rows that serve other pixels, such as washed ones."""
+    threads = decoding_threads(sum(image.nbytes for image in pixels), len(pixels))
+    described = ordered_map(
+        lambda image: (image_id(image), image.shape[1], image.shape[0], encode_png(image)), pixels, threads
+    )
+    fields = pa.schema(map(PARTITION_SCHEMA.field, ("image_id", "width", "height", "image")))
+    for field, column in zip(fields, table_of(list(described), fields).columns, strict=True):
+        rows = rows.set_column(rows.schema.get_field_index(field.name), field, column)
+    return rows
