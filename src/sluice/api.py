@@ -85,6 +85,9 @@ class ScanResult:
 
     def _repr_html_(self) -> str:
         page = self._dataset.store.get(self._dataset.run_key(self.outcome.run_id, REPORT_NAME)).decode()
+        page = page.replace(
+            'href="#', 'href="about:srcdoc#'
+        )  # A bare anchor would lead to the notebook's URL.
         return (
             f'<iframe srcdoc="{html.escape(page)}" sandbox="allow-scripts allow-downloads"'
             ' title="Sluice report" style="width:100%;height:40rem;border:0"></iframe>'

@@ -90,7 +90,7 @@ def histogram(rows: Rows, detector: Detector) -> Histogram | None:
     # A few extreme scores would squeeze the rest into one bar: they are counted in the outer bars.
     marks = [*np.quantile(finite, [0.002, 0.998]), *percentiles[1:-1], *([] if cutoff is None else [cutoff])]
     low, high = float(min(marks)), float(max(marks))
-    high += 0.03 * (high - low) or 1.0
+    high += 0.03 * (high - low) or max(abs(high), 1.0)
 
     def heights(values: np.ndarray) -> np.ndarray:
         # Square roots keep the thin tail, where the poison is, in sight.
