@@ -1,5 +1,6 @@
 """The `sluice` command: finds the subcommand, shows its progress, and turns errors into exit codes."""
 
+import difflib
 import functools
 import importlib
 import importlib.metadata
@@ -69,7 +70,8 @@ class _Commands(TyperGroup):
 
     def get_command(self, ctx: Any, cmd_name: str) -> Any:
         if cmd_name not in COMMANDS:
-            return None
+            close = difflib.get_close_matches(cmd_name, COMMANDS, n=1)
+            ctx.fail(f"No such command {cmd_name!r}." + (f" Did you mean {close[0]!r}?" if close else ""))
         section, module = COMMANDS[cmd_name]
         function = getattr(importlib.import_module(f"sluice.cli.{module}"), cmd_name)
         single = typer.Typer(add_completion=False, rich_markup_mode="markdown")
