@@ -57,10 +57,9 @@ def promotion_entry(run: Run, base: Manifest, batch: Batch, screening: Screening
     )
 
 
-def record_block(run: Run, batch: Batch, base: Manifest | None = None) -> None:
+def record_block(run: Run, batch: Batch, base: Manifest) -> None:
     """Remember that the guard of `base` blocked a batch. It counts once the run's outcome is published."""
     dataset = run.dataset
-    base = base or dataset.current()
     entry = LedgerEntry(
         batch_id=batch.id, name=batch.name, decision="blocked", run_id=run.id, version=base.version
     )
