@@ -21,9 +21,11 @@ from sluice.tasks.stage import log, stage
 
 @stage("ingest", (0, 15))
 def ingest(run: Run, source: str) -> Batch:
-    working_size = run.dataset.current().guard.working_size
+    guard = run.dataset.current().guard
     with spread(run.settings, gpu=False) as mapper:
-        batch = _ingest.ingest(run, source, working_size=working_size, mapper=mapper)
+        batch = _ingest.ingest(
+            run, source, working_size=guard.working_size, classes=guard.classes, mapper=mapper
+        )
     log(f"Run {run.id}: {batch.rows:,} inputs, of which {batch.rejected:,} cannot be read.")
     return batch
 

@@ -54,5 +54,7 @@ def validate(suites: Sequence[Suite], *, run_id: str, started_at: datetime) -> l
             gx.ExpectationSuite(suite.name, expectations)
         )
         result.meta["run_id"] = RunIdentifier(run_id, started_at)
+        for each in result.results:  # Data Docs cannot show NumPy's numbers.
+            each.result = each.to_json_dict()["result"]
         validations.append(Validation(suite, result))
     return validations

@@ -6,6 +6,7 @@ from sluice.defence.records import Screening
 from sluice.model.records import Evaluation
 from sluice.records import Batch
 from sluice.report.summary import REPORT_NAME
+from sluice.report.text import plural
 from sluice.stages.evaluate import evaluate
 from sluice.stages.promote import earlier_outcome
 from sluice.stages.report import publish
@@ -25,7 +26,8 @@ def judge(
     decision: Decision
     added = screening.survivors.count
     if failed := [check.message for check in checks if not check.passed]:
-        decision, reason = "blocked", " ".join(failed)
+        more = f" {plural(len(failed) - 1, 'more check')} failed." if len(failed) > 1 else ""
+        decision, reason = "blocked", failed[0] + more
     elif added:
         decision, reason = "would-promote", f"{added:,} of {batch.rows:,} images passed the gate."
     else:
