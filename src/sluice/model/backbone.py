@@ -1,14 +1,14 @@
 """A pretrained timm network, from images to features. Importing this module imports timm, which is slow."""
 
 import difflib
-import pickle
+import inspect
 from pathlib import Path
 from typing import Any
 
 import safetensors.torch
 import timm
 import torch
-from safetensors import SafetensorError
+from timm.models import load_state_dict
 from timm.models.vision_transformer import VisionTransformer
 from torch import Tensor, nn
 
@@ -17,7 +17,7 @@ from sluice.model.resize import resize
 
 
 class Network(nn.Module):
-    """Features of width `width`. The first `dim` are timm's pooled output, which classifiers use.
+    """A frozen network that gives features of width `width`. The first `dim` are timm's pooled output.
 
     A ViT adds the mean of its patch tokens, which keeps local detail that the class token drops. They are
     taken before the last block, which then has only the class token to compute (see `lean.py`).
@@ -32,6 +32,7 @@ class Network(nn.Module):
         for name in ("mean", "std"):
             values = torch.tensor(model.pretrained_cfg[name]).view(1, -1, 1, 1)
             self.register_buffer(name, values, persistent=False)
+        self.eval().requires_grad_(False)
 
     def features(self, images: Tensor) -> Tensor:
         """(N, 3, H, W) floats in 0..1 -> (N, width)."""
@@ -66,46 +67,53 @@ def size_arguments(name: str, image_size: int) -> dict[str, int]:
     return {"img_size": image_size} if config and config.fixed_input_size else {}
 
 
+def create(name: str, image_size: int, *, classes: int = 0, pretrained: bool = False) -> Any:
+    """Build a timm model in evaluation mode, without disturbing the caller's random numbers."""
+    arguments: dict[str, Any] = size_arguments(name, image_size)
+    with torch.random.fork_rng(devices=[]):
+        return timm.create_model(name, pretrained=pretrained, num_classes=classes, **arguments).eval()
+
+
 def load_network(name: str, image_size: int, weights: bytes | None = None) -> Network:
     """Build a frozen network from what `Network.weights` gave, or else from timm's pretrained weights."""
     if weights is None:
         return pretrained_network(name, image_size)
-    # The random initial weights are overwritten, and must not disturb the caller's random numbers.
-    with torch.random.fork_rng(devices=[]):
-        model = timm.create_model(name, num_classes=0, **size_arguments(name, image_size))
+    model = create(name, image_size)
     model.load_state_dict(safetensors.torch.load(weights))
-    return Network(model, image_size).eval().requires_grad_(False)
+    return Network(model, image_size)
 
 
 def pretrained_network(name: str, image_size: int, file: Path | None = None) -> Network:
     """Build a frozen network from a checkpoint `file`, or from timm's download, and check that it runs."""
     _check_name(name, downloads=file is None)
-    if file is not None and not file.is_file():
-        raise InputError(f"The weights file {file} does not exist.")
-    arguments: dict[str, Any] = {"num_classes": 0, **size_arguments(name, image_size)}
-    _check_size(name, image_size, arguments)
+    model = _untrained(name, image_size)
     if file is not None:
-        arguments["pretrained_cfg_overlay"] = {"file": str(file), "custom_load": file.suffix == ".npz"}
+        _load_checkpoint(model, name, file)
+        return Network(model, image_size)
     try:
-        with torch.random.fork_rng(devices=[]):
-            model = timm.create_model(name, pretrained=True, **arguments)
-    except (
-        OSError,
-        RuntimeError,
-        ValueError,
-        KeyError,
-        EOFError,
-        SafetensorError,
-        pickle.PickleError,
-    ) as error:
-        cause = _first_line(error)
-        if file is not None:
-            raise InputError(f"{file} does not hold weights for {name} ({cause}).") from error
+        return Network(create(name, image_size, pretrained=True), image_size)
+    except Exception as error:  # the hub's client and its HTTP library share no error type
         raise InputError(
-            f"The weights of {name} could not be downloaded ({cause}).\n"
+            f"The weights of {name} could not be downloaded ({_first_line(error)}).\n"
             "Without a network, copy its model.safetensors here and set SLUICE_WEIGHTS to that file."
         ) from error
-    return Network(model, image_size).eval().requires_grad_(False)
+
+
+def _load_checkpoint(model: Any, name: str, file: Path) -> None:
+    """timm's own loader forgives missing weights when it drops a classifier, and leaves them random."""
+    if not file.is_file():
+        raise InputError(f"The weights file {file} does not exist.")
+    wrong = f"{file} does not hold weights for {name}"
+    # It resamples position embeddings to our size, and renames the keys of the authors' own checkpoints.
+    adapt = getattr(inspect.getmodule(model), "checkpoint_filter_fn", lambda state, _: state)
+    try:
+        missing, unexpected = model.load_state_dict(adapt(load_state_dict(str(file)), model), strict=False)
+    except Exception as error:  # a file of any content can fail in any way
+        raise InputError(f"{wrong} ({_first_line(error)}).") from error
+    classifier = model.pretrained_cfg["classifier"]
+    unexpected = [key for key in unexpected if not key.startswith(classifier)]
+    if missing or unexpected:
+        raise InputError(f"{wrong}: it {f'lacks {missing[0]}' if missing else f'also has {unexpected[0]}'}.")
 
 
 def _check_name(name: str, *, downloads: bool) -> None:
@@ -121,12 +129,11 @@ def _check_name(name: str, *, downloads: bool) -> None:
     raise InputError(f"{name!r} is not a timm backbone. {advice}")
 
 
-def _check_size(name: str, image_size: int, arguments: dict[str, Any]) -> None:
-    """Try the size on an untrained network, before anything is downloaded."""
+def _untrained(name: str, image_size: int) -> Any:
+    """Build the model and try the size on it, before anything is downloaded."""
     try:
-        with torch.random.fork_rng(devices=[]):
-            model = timm.create_model(name, **arguments)
-        Network(model, image_size).eval().measure()
+        model = create(name, image_size)
+        Network(model, image_size).measure()
     except (AssertionError, RuntimeError, TypeError, ValueError) as error:
         raise InputError(
             f"{name} cannot take images of {image_size} px ({_first_line(error)}). "
@@ -141,6 +148,7 @@ def _check_size(name: str, image_size: int, arguments: dict[str, Any]) -> None:
             f"{name} needs an image size that is a multiple of {patch}, "
             f"such as {below + patch}, not {image_size}."
         )
+    return model
 
 
 def _first_line(error: Exception) -> str:

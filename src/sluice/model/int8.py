@@ -113,7 +113,7 @@ def _matmuls_to_convolutions(model: Any) -> None:
         tokens, weights = node.input_values()
         if len(tokens.shape) != 3 or len(weights.shape) != 2 or node.get_attributes()["transpose_a"]:
             continue
-        planes = op.transpose(op.reshape(tokens, [*tokens.shape][:2] + [1, -1], False), [0, 3, 1, 2])
+        planes = op.transpose(op.reshape(tokens, [0, 0, 1, -1], True), [0, 3, 1, 2])
         kernel = op.reshape(weights, [*weights.shape, 1, 1], False)
         result = op.convolution(planes, kernel, [1, 1], [0, 0], [0, 0], [1, 1])
         ov.utils.replace_node(node, op.reshape(op.transpose(result, [0, 2, 3, 1]), [*node.shape], False))

@@ -7,7 +7,7 @@ from typing import Literal
 
 import torch
 import torch.nn.functional as F
-from timm.models import group_with_matcher
+from timm.models._manipulate import group_with_matcher
 from torch import Tensor, nn
 
 from sluice.errors import SluiceError
