@@ -7,6 +7,7 @@ from PIL import Image
 
 from sluice.attacks.drill import Drill
 from sluice.attacks.triggers import Trigger, sampled_by_nearest
+from sluice.errors import InputError
 
 
 def backdoor(
@@ -45,6 +46,8 @@ def scaling_backdoor(
     """
     rng = np.random.default_rng(seed)
     large = np.array([min(image.shape[:2]) > size for image in drill.pixels])
+    if not large.any():
+        raise InputError(f"image scaling needs photographs larger than {size} px")
     rows = drill.choose(drill.count(share), rng, among=large & (drill.true_labels == target))
     hidden = drill.choose(len(rows), rng, among=drill.true_labels != target)
     images = []

@@ -64,6 +64,17 @@ class Drill:
     def head(self, count: int) -> "Drill":
         return self.take(range(min(count, len(self))))
 
+    def join(self, other: "Drill") -> "Drill":
+        """Return this batch followed by another. Source names are dropped."""
+        return Drill(
+            pixels=[*self.pixels, *other.pixels],
+            labels=np.append(self.labels, other.labels),
+            classes=self.classes,
+            true_labels=np.append(self.true_labels, other.true_labels),
+            attacks=np.append(self.attacks, other.attacks),
+            origins=np.append(self.origins, other.origins),
+        )
+
     def plant(
         self,
         attack: str,

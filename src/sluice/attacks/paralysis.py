@@ -39,15 +39,20 @@ def tensorclog(
     labels = drill.true_labels[rows]
 
     def objective(features: Tensor, changes: list[Tensor], part: slice) -> Tensor:
-        dim = features.shape[1]
-        uniform = torch.rand(drill.classes, dim, generator=torch.Generator().manual_seed(seed))
-        weight = ((2 * uniform - 1) / dim**0.5).to(features.device)  # as `nn.Linear` starts
-        right = torch.eye(drill.classes)[torch.tensor(labels[part])].to(features.device)
-        error = ((features @ weight.T).softmax(dim=1) - right).norm(dim=1)
+        gradients = untrained_gradients(features, labels[part], drill.classes, seed=seed)
         distance = torch.stack([change.norm() for change in changes])
-        return (error * (features.norm(dim=1) + 1) + 0.01 * distance).sum()
+        return (gradients + 0.01 * distance).sum()
 
     return _plant(drill, victim, "tensorclog", rows, objective, (labels, seed), bound, steps)
+
+
+def untrained_gradients(features: Tensor, labels: np.ndarray, classes: int, *, seed: int) -> Tensor:
+    """Return, for each image, the norm of the gradient of a new head's weight plus that of its bias."""
+    dim = features.shape[1]
+    uniform = torch.rand(classes, dim, generator=torch.Generator().manual_seed(seed))
+    weight = ((2 * uniform - 1) / dim**0.5).to(features.device)  # as `nn.Linear` starts
+    right = torch.eye(classes)[torch.tensor(labels)].to(features.device)
+    return ((features @ weight.T).softmax(dim=1) - right).norm(dim=1) * (features.norm(dim=1) + 1)
 
 
 def _plant(

@@ -66,7 +66,8 @@ def warp(strength: float = 0.5, grid: int = 4, *, seed: int = 0) -> Trigger:
     def stamp(image: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         height, width = image.shape[:2]
         field = functional.interpolate(control, (height, width), mode="bicubic", align_corners=True)
-        identity = functional.affine_grid(torch.eye(2, 3)[None], [1, 3, height, width], align_corners=True)
+        axes = torch.meshgrid(torch.linspace(-1, 1, width), torch.linspace(-1, 1, height), indexing="xy")
+        identity = torch.stack(axes, dim=2)
         places = (identity + strength * field.permute(0, 2, 3, 1) / height).clamp(-1, 1)
         source = torch.tensor(image).permute(2, 0, 1)[None].float()
         return to_bytes(

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor
 
 from sluice.attacks.cache import Cache, digest
 from sluice.attacks.drill import Drill
+from sluice.model.config import ModelConfig
 from sluice.model.device import autocast, autocast_dtype, choose_device
 from sluice.model.head import Head, fit_head
 from sluice.progress import track
@@ -55,6 +57,16 @@ class Victim:
 
         own = digest(np.frombuffer(weights, np.uint8)) if weights else "pretrained"
         return cls(load, f"{name} {image_size} {own}", trusted, place, disk or Cache())
+
+    @classmethod
+    def of_settings(cls, config: ModelConfig, trusted: Drill, disk: Cache | None = None) -> "Victim":
+        """Attack the backbone that `sluice init` would choose under these settings."""
+        name, size, weights = config.backbone, config.image_size, None
+        if config.weights:
+            from sluice.model.backbone import pretrained_network
+
+            weights = pretrained_network(name, size, Path(config.weights).expanduser()).weights()
+        return cls.of_backbone(name, size, trusted, weights=weights, device=config.device, disk=disk)
 
     def through(self, transform: Transform, key: str) -> "Victim":
         """Return a victim who applies `transform` first, such as a washer. `key` names it in the cache."""
