@@ -13,7 +13,7 @@ class DefenceConfig(BaseModel):
     washing: Literal["validated", "paper"] = "validated"
     reconstruction_cutoff: float | None = Field(None, gt=0, description="Replaces the calibrated cut-off")
     collision_cutoff: float | None = Field(None, gt=0, description="Replaces the calibrated cut-off")
-    denoiser_steps: int = Field(600, ge=1)
+    denoiser_steps: int = Field(1500, ge=1)
     holdout_share: float = Field(0.2, gt=0, lt=1, description="Set aside by `init` without a holdout")
 
     @model_validator(mode="after")

@@ -80,6 +80,7 @@ class CrossValidated:
     """An inspector, with what is needed to judge any version of a trusted image as one that it has not seen."""
 
     inspector: Inspector
+    support: Tensor
     unseen: Tensor
     fold: Tensor
     without_fold: list[Members]
@@ -110,7 +111,7 @@ def fit_inspector(features: Tensor, labels: Tensor, classes: int) -> CrossValida
     without_fold = [fit(fold != left_out, members.head) for left_out in range(FOLDS)]
     unseen = _unseen_scores(without_fold, fold, features)
     inspector = Inspector(members, labels[support], unseen[support], fit_stack(unseen, labels))
-    return CrossValidated(inspector, unseen, fold, without_fold)
+    return CrossValidated(inspector, support, unseen, fold, without_fold)
 
 
 def _unseen_scores(without_fold: list[Members], fold: Tensor, features: Tensor) -> Tensor:

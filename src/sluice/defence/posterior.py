@@ -15,8 +15,8 @@ from torch import Tensor
 
 from sluice.defence.statistics import require_finite
 
-# Removing a good image is half as bad as keeping a wrong label.
-REMOVE_ABOVE = 1 / 3
+# Keeping a wrong label counts one and a half times as much as removing a good image.
+REMOVE_ABOVE = 0.4
 
 _OFFSETS = torch.tensor(
     [-8, -6, -4, -3, -2, -1, -0.5, 0, 0.5, 1, 2, 3, 4, 6, 8]
@@ -47,6 +47,8 @@ def label_posterior(
     log_likelihoods: Tensor, labels: Tensor, *, floor: float, sources: Tensor | None = None
 ) -> Posterior:
     """Weigh (N, classes) `log_likelihoods` against the given `labels`, which are in batch order."""
+    if not len(labels):
+        return Posterior(torch.empty(0), torch.empty(0), log_likelihoods)
     likelihoods = require_finite("inspector's prediction", log_likelihoods).clamp_min(-30).exp()
     own = likelihoods.gather(1, labels[:, None])[:, 0]
     others = likelihoods.scatter_(1, labels[:, None], 0)

@@ -86,8 +86,8 @@ class Detection(Record):
 
     scores: ObjectRef
     alarms: tuple[Alarm, ...]
-    notes: tuple[str, ...]
     tests: tuple[BatchTest, ...]
+    detectors: tuple[Detector, ...]
 
 
 class Washing(Record):

@@ -53,3 +53,8 @@ def paired_gain(after: Tensor, before: Tensor) -> tuple[float, float]:
     """Return the mean gain over paired outcomes, and its standard error."""
     gain = after.float() - before.float()
     return float(gain.mean()), float(gain.std(correction=0)) / math.sqrt(len(gain))
+
+
+def is_above(count: float, images: int, share: float) -> bool:
+    """Whether `count` of `images` is more than `share` of them, beyond what chance gives once in 1,000."""
+    return count > images * share + 3.1 * math.sqrt(images * share * (1 - share)) + 1

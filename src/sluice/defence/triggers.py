@@ -41,6 +41,8 @@ class Trigger:
     view: str
     members: Tensor
     """Positions of the images that carry it."""
+    apart: bool
+    """Whether they match it far better than any other image does, and not merely more often."""
     picture: Tensor
     """(3, H, W) in 0..1."""
 
@@ -146,7 +148,8 @@ def find_triggers(batch: Marked, trusted: Marked, copies: Tensor) -> tuple[list[
             members, own = own[carriers], own[~carriers]
             shown = members[:_MAX_FITTED]
             if not _one_scene(batch.marks["thumbnail"][shown], trusted.marks["thumbnail"][same]):
-                triggers.append(Trigger(label, best.view, members, views[best.view].picture(shown)))
+                picture = views[best.view].picture(shown)
+                triggers.append(Trigger(label, best.view, members, best.stands_apart, picture))
     return triggers, scores
 
 

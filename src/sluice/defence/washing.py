@@ -10,20 +10,25 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from sluice.defence.denoiser import Denoiser
-from sluice.defence.tensors import CROP, as_bytes, crops, resized, stacks
+from sluice.defence.tensors import as_bytes, crops, resized, stacks
 from sluice.records import Record
 
 
 class Strength(Record):
-    """The noise level that each pass is told to remove, and the noise added between them, on a scale of 0..1."""
+    """The noise level that each pass is told to remove and the noise added between them, on a scale of 0..1.
+
+    `shift` then moves the picture by this share of its side. An optimised perturbation is fitted to the pixel
+    grid, so that breaks it at almost no cost to a clean image.
+    """
 
     first: float
     noise: float
     second: float
+    shift: float = 0
 
 
 PAPER = Strength(first=0.1, noise=0.05, second=0.1)
-LADDER = tuple(Strength(first=level, noise=level / 2, second=level / 2) for level in (0.02, 0.03, 0.05, 0.08))
+LADDER = tuple(Strength(first=first, noise=0.01, second=0.01, shift=1 / 32) for first in (0.03, 0.05, 0.08))
 
 _RESIDUAL_LEVEL = 0.1
 _LARGE = 1.5
@@ -43,17 +48,17 @@ class Washer:
         """Wash at full size. A large image is first washed at the backbone's scale, where an attack on it lies."""
 
         def both_scales(stack: Tensor) -> Tensor:
-            small = self._shrunk(stack)
+            generators, small = self._generators(stack), self._shrunk(stack)
             if small is not stack:
-                change = self._washed(small, strength) - small
+                change = self._washed(small, strength, generators) - small
                 stack = (stack + F.interpolate(change, stack.shape[2:], mode="bicubic")).clamp_(0, 1)
-            return self._washed(stack, strength)
+            return _shifted(self._washed(stack, strength, generators), strength.shift, generators)
 
         return self._each(images, both_scales)
 
     def preview(self, images: Sequence[np.ndarray], strength: Strength) -> list[np.ndarray]:
-        """Wash as far as the backbone can tell: `wash` for a small image, and far cheaper for a large one."""
-        return self._each(images, lambda stack: self._washed(self._shrunk(stack), strength))
+        """Wash as far as the backbone can tell: `wash` for a small image, far cheaper for a large one."""
+        return self.wash(self._each(images, self._shrunk), strength)
 
     def denoise(self, images: Sequence[np.ndarray], level: float = PAPER.first) -> list[np.ndarray]:
         """Run the denoiser once: the baseline that the paper compares washing with."""
@@ -61,7 +66,10 @@ class Washer:
 
     def reconstruction_errors(self, images: Sequence[np.ndarray]) -> Tensor:
         """The L2 norm of what the denoiser removes, scaled to a 32 x 32 image as in the paper."""
-        return self._of_residuals(images, lambda r: r.square().mean((1, 2, 3)) * 3 * CROP**2).sqrt()
+        return self.errors_of_crops([crops(image) for image in images])
+
+    def errors_of_crops(self, cut: list[list[np.ndarray]]) -> Tensor:
+        return self._of_residuals(cut, lambda residual: residual.square().sum((1, 2, 3))).sqrt()
 
     def residual_statistics(self, images: Sequence[np.ndarray]) -> Tensor:
         """Correlations of the residual between colours and nearby pixels: the look of a perturbation."""
@@ -71,19 +79,22 @@ class Washer:
             products = (residual.flatten(2) @ near.transpose(1, 2)).flatten(1)
             return products / residual.square().sum((1, 2, 3)).clamp_min(1e-9)[:, None]
 
-        return self._of_residuals(images, correlations)
+        return self._of_residuals([crops(image) for image in images], correlations)
 
     def _shrunk(self, stack: Tensor) -> Tensor:
         if max(stack.shape[2:]) <= _LARGE * self.backbone_size:
             return stack
         return resized(stack, (self.backbone_size, self.backbone_size))
 
-    def _washed(self, stack: Tensor, strength: Strength) -> Tensor:
-        # Seeded by each image, so that it is washed alike in any batch, partition or process.
-        noise = torch.empty(stack.shape)
-        for image, out in zip(as_bytes(stack).cpu().numpy(), noise, strict=True):
-            seed = hashlib.sha256(self.salt.encode() + image.tobytes()).digest()[:7]
-            out.normal_(generator=torch.Generator().manual_seed(int.from_bytes(seed)))
+    def _generators(self, stack: Tensor) -> list[torch.Generator]:
+        """Seed by each image, so that it is washed alike in any batch, partition or process."""
+        seeds = (
+            hashlib.sha256(self.salt.encode() + image.tobytes()) for image in as_bytes(stack).cpu().numpy()
+        )
+        return [torch.Generator().manual_seed(int.from_bytes(seed.digest()[:7])) for seed in seeds]
+
+    def _washed(self, stack: Tensor, strength: Strength, generators: list[torch.Generator]) -> Tensor:
+        noise = torch.stack([torch.randn(stack.shape[1:], generator=each) for each in generators])
         once = self.denoiser(stack, strength.first)
         return self.denoiser((once + strength.noise * noise.to(self.device)).clamp_(0, 1), strength.second)
 
@@ -94,13 +105,26 @@ class Washer:
             results.update(zip(positions, changed, strict=True))
         return [results[position] for position in range(len(images))]
 
-    def _of_residuals(self, images: Sequence[np.ndarray], measure: Callable[[Tensor], Tensor]) -> Tensor:
+    def _of_residuals(self, cut: list[list[np.ndarray]], measure: Callable[[Tensor], Tensor]) -> Tensor:
         """Average a measure over each image's crops."""
-        cut = [crops(image) for image in images]
         owners = torch.repeat_interleave(torch.tensor([len(each) for each in cut]))
         total = torch.empty(0)
         for positions, stack in stacks([crop for each in cut for crop in each], self.device):
             values = measure(stack - self.denoiser(stack, _RESIDUAL_LEVEL)).cpu()
-            total = total if total.numel() else values.new_zeros(len(images), *values.shape[1:])
+            total = total if total.numel() else values.new_zeros(len(cut), *values.shape[1:])
             total.index_add_(0, owners[positions], values)
         return total / owners.bincount().reshape(-1, *[1] * (total.dim() - 1))
+
+
+def _shifted(stack: Tensor, share: float, generators: list[torch.Generator]) -> Tensor:
+    """Move each image toward one of its corners, and repeat the edge that this uncovers."""
+    height, width = stack.shape[2:]
+    down, across = round(height * share), round(width * share)
+    padded = F.pad(stack, (across, across, down, down), mode="replicate")
+    corners = (torch.randint(2, (2,), generator=each).tolist() for each in generators)
+    return torch.stack(
+        [
+            image.narrow(1, 2 * down * top, height).narrow(2, 2 * across * left, width)
+            for image, (top, left) in zip(padded, corners, strict=True)
+        ]
+    )

@@ -1,0 +1,121 @@
+"""Judging a batch's labels: by the posterior, or by one of the papers' algorithms."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from sluice.defence.partition import rpia, spia
+from sluice.defence.posterior import Posterior, label_posterior
+from sluice.defence.records import Alarm
+from sluice.defence.statistics import is_above
+from sluice.stages.alarms import alarm, listed
+from sluice.stages.candidates import Candidates
+from sluice.stages.findings import Finding, Findings
+from sluice.stages.selection import Selection
+
+# The sizes of the papers' best parts: n = 100 and n = 2000 for 10,000 images.
+_PART_SIZES = {"spia": 100, "rpia": 5}
+_MANY_WRONG = 0.03
+_MANY_WRONG_IN_GROUP = 0.15
+_SOURCES_NOTED = 20
+
+
+@dataclass(frozen=True)
+class LabelVerdicts:
+    posterior: Posterior
+    removed: Tensor
+
+
+def judge_labels(
+    batch: Candidates, scores: Tensor, images: Selection, washed: Tensor, findings: Findings
+) -> LabelVerdicts:
+    """`scores` are the inspector's on the raw images. Those that are `washed` are judged in that form."""
+    calibration, inspector = batch.calibration, batch.calibration.inspector
+    scores, likelihoods = scores.clone(), inspector.stack.log_likelihoods(scores)
+    positions = washed.nonzero()[:, 0]
+    for within, part in images[positions].by_partition():
+        scores[positions[within]] = inspector.members.scores(batch.gauge.features(part))
+    likelihoods[washed] = calibration.washed_stack.log_likelihoods(scores[washed])
+
+    def weigh() -> Posterior:
+        return label_posterior(
+            likelihoods, batch.labels, floor=calibration.levels.floor, sources=batch.source_groups
+        )
+
+    beliefs = weigh().beliefs
+    for window in batch.windows():
+        if len(raw := window[~washed[window]]):
+            likelihoods[raw] = inspector.refitted(
+                batch.gauge.features(images[raw]), scores[raw], beliefs[raw]
+            )
+    posterior = weigh()
+
+    looks = posterior.beliefs.scatter(1, batch.labels[:, None], -1).argmax(1)
+    removed = (
+        posterior.removed if batch.run.settings.sanitizer == "auto" else _by_parts(batch, scores[..., 0])
+    )
+    for i in removed.nonzero()[:, 0].tolist():
+        if posterior.doubt[i] > 0.5 or posterior.removed[i]:
+            suggested = batch.classes[looks[i]]
+            reason = (
+                f"It looks like {suggested!r}, not {batch.classes[batch.labels[i]]!r}: "
+                f"the label is wrong with probability {posterior.doubt[i]:.0%}."
+            )
+        else:
+            suggested, reason = None, f"{batch.run.settings.sanitizer.upper()} removed the part that held it."
+        findings.add(i, Finding("wrong-label", "quarantined", reason, suggested=suggested))
+    return LabelVerdicts(posterior, removed)
+
+
+def _by_parts(batch: Candidates, logits: Tensor) -> Tensor:
+    settings, accuracy = batch.run.settings, batch.calibration.levels.head_accuracy
+    agrees = logits.argmax(1) == batch.labels
+    parts = settings.parts or max(1, len(batch) // _PART_SIZES[settings.sanitizer])
+    if settings.sanitizer == "spia":
+        return spia(agrees, parts=parts, accuracy=accuracy, delta=settings.delta)
+    generator = torch.Generator().manual_seed(settings.seed)
+    return rpia(
+        agrees,
+        parts=parts,
+        rounds=settings.rounds,
+        accuracy=accuracy,
+        delta=settings.delta,
+        generator=generator,
+    )
+
+
+def label_alarm(batch: Candidates, verdicts: LabelVerdicts) -> Alarm | None:
+    """Raise an alarm if more labels are wrong than honest labelling explains, overall or in a group."""
+    wrong, usual = verdicts.posterior.wrong, batch.calibration.levels.apparent_wrong
+
+    def worst(names: list[str], groups: Tensor) -> list[str]:
+        rates = zip(names, groups.bincount(wrong).tolist(), groups.bincount().tolist(), strict=False)
+        high = [(bad / n, name) for name, bad, n in rates if is_above(bad, n, usual + _MANY_WRONG_IN_GROUP)]
+        return [f"{name} ({rate:.0%})" for rate, name in sorted(high, reverse=True)]
+
+    classes = worst([repr(name) for name in batch.classes], batch.labels)
+    groups = batch.source_groups
+    sources = [] if groups is None else worst([_source_name(name) for name in batch.sources[0]], groups)
+    if not (classes or sources or is_above(float(wrong.sum()), len(batch), usual + _MANY_WRONG)):
+        return None
+    message = f"About {wrong.mean():.0%} of the labels are wrong, and {int(verdicts.removed.sum()):,} images are quarantined for it."
+    message += f" Most under: {listed(classes)}." if classes else ""
+    message += f" Most from: {listed(sources)}." if sources else ""
+    concerned = (verdicts.removed | verdicts.posterior.removed).nonzero()[:, 0]
+    return alarm(batch, "wrong-labels", message, concerned, verdicts.posterior.doubt)
+
+
+def source_notes(batch: Candidates, wrong: Tensor) -> list[str]:
+    names, groups = batch.sources
+    if names in ([], [None]):
+        return []
+    rates = sorted(
+        zip((groups.bincount(wrong) / groups.bincount()).tolist(), map(_source_name, names), strict=True)
+    )
+    worst = ", ".join(f"{name} {rate:.1%}" for rate, name in rates[::-1][:_SOURCES_NOTED])
+    return [f"Wrong labels by source, the highest first: {worst}."]
+
+
+def _source_name(name: str | None) -> str:
+    return "no source" if name is None else repr(name)

@@ -1,0 +1,155 @@
+"""All that screening needs from an image's pixels, computed once and cached in the store."""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from sluice.defence.calibration import PixelModels
+from sluice.defence.copies import fingerprints
+from sluice.defence.marks import cut_marks
+from sluice.defence.statistics import require_finite
+from sluice.defence.tensors import stacks
+from sluice.defence.washing import Strength, Washer
+from sluice.images.decode import image_id
+from sluice.model.device import autocast_dtype, choose_device
+from sluice.model.records import BackboneRef
+from sluice.records import ObjectRef, Partition
+from sluice.stages.features import embed_cached, open_engine
+from sluice.stages.run import Run
+from sluice.stages.selection import Selection
+from sluice.store.cache import Arrays, cached_arrays
+from sluice.store.objects import Store
+from sluice.store.partitions import PartitionReader
+
+# Part of the cache keys: raise it when a change to `cut_marks` or `fingerprints` changes their numbers.
+_MARKS_VERSION = 1
+
+
+class Gauge:
+    """Measures images with a guard's backbone and pixel models. Holds one partition's pixels at a time."""
+
+    def __init__(self, run: Run, backbone: BackboneRef, pixels: ObjectRef) -> None:
+        self.run, self.store = run, run.dataset.store
+        self.device = choose_device(run.settings.device)
+        self.engine = open_engine(run, backbone)
+        self.models = _pixel_models(self.store, pixels, self.device)
+        self.washer = Washer(self.models.denoiser, backbone.image_size, pixels.sha256, self.device)
+        self._denoiser_key = f"{pixels.sha256[:20]}-{str(autocast_dtype(self.device)).removeprefix('torch.')}"
+        self._reader: PartitionReader | None = None
+
+    def reader(self, partition: Partition) -> PartitionReader:
+        if self._reader is None or self._reader.partition != partition:
+            self._reader = PartitionReader(self.store, partition)
+        return self._reader
+
+    def pixels(self, images: Selection) -> Iterator[tuple[Tensor, list[np.ndarray]]]:
+        """Yield positions in `images` with their pixels, a partition at a time."""
+        for positions, part in images.by_partition():
+            yield positions, self._decoded(part, range(len(part)))
+
+    def features(self, images: Selection) -> Tensor:
+        features = torch.empty(len(images), self.engine.width)
+        for positions, part in images.by_partition():
+            features[positions] = embed_cached(
+                self.run, self.engine, part.ids, functools.partial(self._decoded, part)
+            )
+        return features
+
+    def embed(self, pixels: Sequence[np.ndarray]) -> Tensor:
+        """Return the features of images that are in no partition."""
+        ids = [image_id(image) for image in pixels]
+        return embed_cached(self.run, self.engine, ids, lambda missing: [pixels[i] for i in missing])
+
+    def previews(self, images: Selection, strength: Strength) -> Tensor:
+        """Return the features that the images would have if they were washed."""
+        features = torch.empty(len(images), self.engine.width)
+        for positions, pixels in self.pixels(images):
+            features[positions] = self.embed(self.washer.preview(pixels, strength))
+        return features
+
+    def errors(self, images: Selection) -> Tensor:
+        errors = self._of_pixels("errors", images, self.washer.reconstruction_errors)
+        return require_finite("reconstruction error", errors)
+
+    def residuals(self, images: Selection) -> Tensor:
+        statistics = self._of_pixels("residuals", images, self.washer.residual_statistics)
+        return require_finite("denoiser's residual", statistics)
+
+    def marks(self, images: Selection) -> dict[str, Tensor]:
+        large = self.models.large
+        space = f"marks/{_MARKS_VERSION}-{'large' if large else 'small'}"
+        return self._cached(
+            space, images, self._from_pixels(lambda pixels: marks_of(pixels, large, self.device))
+        )
+
+    def fingerprints(self, images: Selection) -> Tensor:
+        """They are cached apart from the marks, because a whole dataset's are read for every batch."""
+        if not len(images):
+            return torch.empty(0, 0)
+
+        def compute(part: Selection) -> dict[str, Tensor]:
+            return {"values": fingerprints(self.marks(part)["thumbnail"]).half()}
+
+        return self._cached(f"fingerprints/{_MARKS_VERSION}", images, compute)["values"]
+
+    def _decoded(self, part: Selection, positions: Sequence[int]) -> list[np.ndarray]:
+        return self.reader(part.partitions[0]).pixels(part.offset[list(positions)].tolist())
+
+    def _from_pixels(
+        self, measure: Callable[[list[np.ndarray]], dict[str, Tensor]]
+    ) -> Callable[[Selection], dict[str, Tensor]]:
+        return lambda part: measure(self._decoded(part, range(len(part))))
+
+    def _of_pixels(
+        self, name: str, images: Selection, measure: Callable[[list[np.ndarray]], Tensor]
+    ) -> Tensor:
+        if not len(images):
+            return torch.empty(0)
+        compute = self._from_pixels(lambda pixels: {"values": measure(pixels)})
+        return self._cached(f"{name}/{self._denoiser_key}", images, compute)["values"]
+
+    def _cached(
+        self, space: str, images: Selection, compute: Callable[[Selection], dict[str, Tensor]]
+    ) -> dict[str, Tensor]:
+        def missing(positions: list[int]) -> Arrays:
+            parts = ((places, compute(part)) for places, part in images[positions].by_partition())
+            return {name: values.numpy() for name, values in _gathered(parts, len(positions)).items()}
+
+        arrays = cached_arrays(self.store, space, images.ids, missing)
+        return {name: torch.from_numpy(array) for name, array in sorted(arrays.items())}
+
+
+def marks_of(pixels: Sequence[np.ndarray], large: bool, device: torch.device) -> dict[str, Tensor]:
+    return _gathered(
+        ((where, cut_marks(stack, large=large)) for where, stack in stacks(pixels, device)), len(pixels)
+    )
+
+
+def measure_partition(run: Run, backbone: BackboneRef, pixels: ObjectRef, images: Selection) -> int:
+    """Fill the caches for one partition's images, wherever this runs, and return how many they are."""
+    gauge = Gauge(run, backbone, pixels)
+    for measure in (gauge.features, gauge.errors, gauge.fingerprints):
+        measure(images)
+    return len(images)
+
+
+def _gathered(
+    parts: Iterator[tuple[Sequence[int] | Tensor, dict[str, Tensor]]], count: int
+) -> dict[str, Tensor]:
+    whole: dict[str, Tensor] = {}
+    for positions, part in parts:
+        for name, values in part.items():
+            if name not in whole:
+                whole[name] = torch.empty(count, *values.shape[1:], dtype=values.dtype)
+            whole[name][positions] = values.cpu()
+    return whole
+
+
+@functools.lru_cache(maxsize=2)
+def _pixel_models(store: Store, ref: ObjectRef, device: torch.device) -> PixelModels:
+    models = PixelModels.from_bytes(store.read(ref))
+    models.denoiser.to(device)
+    return models

@@ -1,0 +1,39 @@
+"""Wash: Data Washing of the images that `detect` chose."""
+
+from functools import partial
+
+import numpy as np
+
+from sluice.defence.records import Detection, Guard, Washing
+from sluice.defence.washing import Strength
+from sluice.progress import track
+from sluice.records import Batch, Partition
+from sluice.stages.candidates import Candidates
+from sluice.stages.detect import Scores
+from sluice.stages.measure import Gauge, measure_partition
+from sluice.stages.run import Mapper, Run
+from sluice.stages.selection import Selection
+from sluice.store.manifest import Manifest
+from sluice.store.partitions import replace_images, write_partition
+
+
+def wash(run: Run, base: Manifest, batch: Batch, detection: Detection, *, mapper: Mapper = map) -> Washing:
+    candidates = Candidates(run, base, batch)
+    chosen = candidates.images[Scores.read(run, detection).wash.nonzero()[:, 0]]
+    work = partial(_wash_partition, run, base.guard, candidates.calibration.levels.strength)
+    partitions = []
+    with track("Washing", len(chosen)) as advance:
+        for partition in mapper(work, (part for _, part in chosen.by_partition())):
+            partitions.append(partition)
+            advance(partition.rows)
+    return Washing(partitions=tuple(partitions))
+
+
+def _wash_partition(run: Run, guard: Guard, strength: Strength, images: Selection) -> Partition:
+    gauge = Gauge(run, guard.backbone, guard.pixels)
+    reader, offsets = gauge.reader(images.partitions[0]), images.offset.tolist()
+    rows = replace_images(reader.table.take(offsets), gauge.washer.wash(reader.pixels(offsets), strength))
+    partition = write_partition(run.dataset, rows)
+    washed = Selection((partition,), images.partition, np.arange(len(offsets)), rows["image_id"].to_pylist())
+    measure_partition(run, guard.backbone, guard.pixels, washed)
+    return partition
