@@ -74,6 +74,18 @@ class PartitionReader:
         raise LookupError("a washed image's original is in the partition that it was washed from")
 
 
+def image_spans(partition: bytes) -> list[tuple[int, int]]:
+    """Return where in a partition's file each row's image starts and ends. They lie there uncompressed."""
+    spans, end = [], 0
+    for image in pq.ParquetFile(pa.BufferReader(partition)).read(["image"])["image"].to_pylist():
+        image = image or b""
+        # Within a page, only its four-byte length comes between one image and the next.
+        start = end + 4 if image and partition.startswith(image, end + 4) else partition.index(image, end)
+        end = start + len(image)
+        spans.append((start, end))
+    return spans
+
+
 def read_rows(store: Store, partitions: Sequence[Partition]) -> pa.Table:
     """Return every row without its image, and with its place: `partition` and `offset`."""
     places = pa.schema([("partition", pa.int32()), ("offset", pa.int32())])
@@ -102,7 +114,7 @@ def write_originals(dataset: Dataset, originals: dict[str, bytes]) -> ObjectRef:
 
 
 def _write_with_images(dataset: Dataset, table: pa.Table, images: str) -> ObjectRef:
-    """Images are compressed already, so their column is written as it is."""
+    """Images are compressed already, so their column is written as it is. `image_spans` needs that."""
     sink = io.BytesIO()
     compression = {name: "none" if name == images else "zstd" for name in table.column_names}
     pq.write_table(table, sink, compression=compression, use_dictionary=False, write_statistics=False)
