@@ -60,7 +60,8 @@ def load_settings(**flags: Any) -> Settings:
         message = problem["msg"].removeprefix("Value error, ")
         if problem["loc"] and (name := str(problem["loc"][0])) in given:
             value, origin = given[name]
-            message = f"{name} = {_without_location(value)!r} ({origin}): {message}"
+            shown = "(set)" if Settings.model_fields[name].exclude else repr(_without_location(value))
+            message = f"{name} = {shown} ({origin}): {message}"
         raise InputError(f"Bad setting: {message}") from None
     if "://" in settings.store:
         return settings
@@ -103,12 +104,15 @@ def _from_file(path: Path) -> Layer:
             raise InputError(f"{path} takes no sections. Remove the line [{key}].")
         if (name := _known(key, str(path))) in layer:
             raise InputError(f"{path} sets {name} twice. Remove one of the lines.")
-        if isinstance(value, str) and not value.isprintable():
+        if isinstance(value, bool) and Settings.model_fields[name].annotation is not bool:
+            raise InputError(f"{path}: {key} is not a switch, so it cannot be true or false.")
+        if isinstance(value, str) and any(character < " " for character in value):
             raise InputError(
                 f"{path}: {key} = {value!r} holds an invisible character. "
                 "Put a path with backslashes in 'single quotes'."
             )
-        layer[name] = (value, str(path))
+        if value != "":
+            layer[name] = (value, str(path))
     return layer
 
 

@@ -200,7 +200,7 @@ class _StrictTarInfo(tarfile.TarInfo):
 
     def _proc_member(self, archive: tarfile.TarFile) -> Any:
         if self.size < 0 or (not self.isreg() and self.size > _MAX_HEADER_BYTES):
-            raise tarfile.ReadError("a header has an impossible size")
+            raise ValueError("a header has an impossible size")
         return super()._proc_member(archive)  # type: ignore[misc]
 
 

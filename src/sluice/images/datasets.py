@@ -18,7 +18,7 @@ from sluice.images.files import File, Refused
 def dataset_source(dataset: Any, config: InputConfig, labelled: bool) -> Source:
     name = type(dataset).__name__
     if not (hasattr(dataset, "__getitem__") or hasattr(dataset, "__iter__")):
-        raise InputError(f"A batch is a path, an s3:// URL or a dataset of (image, label), not a {name}.")
+        raise InputError(f"A batch is a path, an s3:// URL or a dataset of (image, label), not {name}.")
     return Source(
         name, _entries(dataset, config, labelled), len(dataset) if isinstance(dataset, Sized) else None
     )

@@ -51,4 +51,4 @@ def image_id(pixels: np.ndarray) -> str:
 
 def suffix_of(served: bytes) -> str:
     """Return the file extension that fits served bytes."""
-    return _SUFFIXES.get(served[:2], ".tif")
+    return _SUFFIXES[served[:2]]

@@ -1,5 +1,6 @@
 """A batch as a tree of files, wherever it lies. A file can be reached only by walking down from the root."""
 
+import errno
 import os
 import shutil
 import stat
@@ -12,7 +13,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import IO, ClassVar
 
-from sluice.errors import InputError
+from sluice.errors import InputError, SluiceError
 from sluice.images.serve import Unreadable
 
 OUTSIDE = "the path leads outside the batch"
@@ -22,6 +23,8 @@ NOT_A_FILE = "this is a device, pipe or socket, not a file"
 
 # What operating systems and tools leave behind. Folders whose names start with a dot are skipped too.
 _LITTER = {"__macosx", ".ds_store", "thumbs.db", "desktop.ini", "@eadir", "$recycle.bin", "_success"}
+# Any other error is this machine's, and must not become a verdict.
+_FAULTS_OF_THE_FILE = (errno.ENOENT, errno.EACCES, errno.EISDIR, errno.ELOOP, errno.ENXIO)
 
 
 class File(ABC):
@@ -80,20 +83,25 @@ class Folder:
     def children(self) -> "dict[str, File | Folder]":
         return {}
 
-    def find(self, parts: list[str]) -> File | None:
-        """Return the file at a path, as Windows or macOS would: accents and case count only if need be."""
-        node: File | Folder | None = self
+    def find(self, parts: list[str]) -> "tuple[list[str], File] | None":
+        """Return a path's true spelling and its file. Accents and case count only where they must."""
+        node: File | Folder = self
+        names = []
         for part in parts:
             if not isinstance(node, Folder):
                 return None
-            node = node.children.get(part) or node._loose_names.get(_loose(part))
-        return node if isinstance(node, File) else None
+            name = part if part in node.children else node._loose_names.get(_loose(part))
+            if name is None:
+                return None
+            names.append(name)
+            node = node.children[name]
+        return (names, node) if isinstance(node, File) else None
 
     @cached_property
-    def _loose_names(self) -> "dict[str, File | Folder | None]":
-        names: dict[str, File | Folder | None] = {}
-        for name, child in self.children.items():
-            names[_loose(name)] = None if _loose(name) in names else child
+    def _loose_names(self) -> dict[str, str | None]:
+        names: dict[str, str | None] = {}
+        for name in self.children:
+            names[_loose(name)] = None if _loose(name) in names else name
         return names
 
 
@@ -138,10 +146,10 @@ class LocalFile(File):
                 "rb",
                 opener=lambda path, mode: os.open(path, mode | flags),
             )
-        except (FileNotFoundError, PermissionError, IsADirectoryError) as error:
-            raise Unreadable(f"the file cannot be read: {error.strerror}") from None
         except OSError as error:
-            raise InputError(f"Cannot read {printable(self.name)}: {error.strerror}.") from None
+            if error.errno not in _FAULTS_OF_THE_FILE:
+                raise SluiceError(f"Cannot read {printable(self.name)}: {error.strerror}.") from None
+            raise Unreadable(f"the file cannot be read: {error.strerror}") from None
         with file:
             if not stat.S_ISREG(os.fstat(file.fileno()).st_mode):
                 raise Unreadable(NOT_A_FILE)

@@ -129,7 +129,7 @@ def place(
     if sum(nested[name] for name in splits) > 1 and len(splits) < len(nested):
         raise InputError(
             f"The folders {examples(splits)} look like splits, unlike "
-            f"{examples(sorted(nested.keys() - splits))} beside them. Move it into a split, or out of the batch."
+            f"{examples(sorted(nested.keys() - splits))} beside them. Move that into a split, or out."
         )
     are_splits = len(splits) == len(nested) and (len(splits) > 1 or any(nested.values()))
     is_wrapper = len(nested) == len(unknown) == 1 and any(nested.values())

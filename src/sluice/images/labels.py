@@ -6,8 +6,6 @@ import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
-from natsort import natsorted
-
 from sluice.errors import InputError
 
 
@@ -22,7 +20,7 @@ def _loose(label: str) -> str:
 
 
 def class_names(given: Iterable[str | None]) -> tuple[str, ...]:
-    """Return the classes of a trusted set, in natural order."""
+    """Return the classes of a trusted set, in the order that torchvision's ImageFolder gives them."""
     names = {_tidy(label) for label in set(given) if label is not None} - {""}
     for spellings in _by_loose_name(names).values():
         # Single letters are the one common case of classes that differ by case alone.
@@ -31,7 +29,7 @@ def class_names(given: Iterable[str | None]) -> tuple[str, ...]:
                 f"The trusted labels {spellings[0]!r} and {spellings[1]!r} differ only in case or spacing. "
                 "Spell them alike if they are one class, or rename one if they are two."
             )
-    return tuple(natsorted(sorted(names)))
+    return tuple(sorted(names))
 
 
 def resolve_labels(given: Sequence[str | None], classes: Sequence[str]) -> list[str | None]:

@@ -1,7 +1,6 @@
 """How the files of a batch are labelled: by tables, or by their folders."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
 
 from sluice.errors import InputError
 from sluice.images.columns import MissingColumn, choose_columns, missing_column
@@ -21,6 +20,8 @@ class Layout:
     ) -> None:
         self.source, self.config, self.classes, self.labelled = source, config, classes, labelled
         self.lookup = Lookup(root)
+        # For tables without labels: what each file's folder says, by the file's identity.
+        self._folder_labels: dict[int, str | None] = {}
 
     def of_table(self, table: Found) -> Iterator[Entry]:
         """The batch is what this one table lists."""
@@ -49,8 +50,9 @@ class Layout:
                 strays.append(table)
         if used:
             unlisted = [image for image in contents.images if id(image.file) not in self.lookup.listed]
-            self._note("Without a label, since no table lists them", [image.path for image in unlisted])
-            yield from (Entry(image.path, None, image.file) for image in unlisted)
+            self._note("No table lists these images", [image.path for image in unlisted])
+            for image in unlisted:
+                yield Entry(image.path, self._folder_labels.get(id(image.file)), image.file)
         else:
             yield from self._by_folder(contents, lacking)
         self._note("Skipped, as neither images nor label tables", [stray.path for stray in strays])
@@ -75,20 +77,19 @@ class Layout:
         return folder_entries(placed)
 
     def _rows(self, found: Found, images: list[Found], *, alone: bool) -> Iterator[Entry]:
-        with ExitStack() as stack:
-            table = stack.enter_context(open_table(found.path, found.file, self.config))
+        with open_table(found.path, found.file, self.config) as table:
             names = [*table.names, *(name for name in path_columns(found) if name not in table.names)]
             columns = choose_columns(found.path, names, self.config)
-            by_folder: dict[int, str | None] = {}
             if columns.label is None:
                 # Hugging Face's metadata may add columns to images that their folders label.
                 placed = place(images, self.classes) if found.name.startswith("metadata.") else []
-                by_folder = {id(image.file): label for run, label, _ in placed for image in run}
-                if len(set(by_folder.values())) < 2 and (self.labelled or images):
+                if len({label for _, label, _ in placed}) > 1:
+                    self._folder_labels = {id(image.file): label for run, label, _ in placed for image in run}
+                elif self.labelled:
                     raise missing_column(found.path, names, "label")
             if alone:
                 self.source.count = table.count
-            yield from table_entries(found, table, columns, self.lookup, by_folder)
+            yield from table_entries(found, table, columns, self.lookup, self._folder_labels)
 
     def _note(self, what: str, paths: list[str]) -> None:
         if paths:

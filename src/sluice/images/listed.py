@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
+from urllib.parse import unquote
 
 from sluice.images.columns import Columns
 from sluice.images.entries import Entry, cell_text, extra_json
@@ -39,11 +40,11 @@ class Lookup:
         if plain.split("/")[0] == "..":
             return written, Refused(OUTSIDE)
         for candidate in _candidates(table, path, plain):
-            parts = candidate.split("/")
-            if file := self.root.find(parts):
+            if found := self.root.find(candidate.split("/")):
+                parts, file = found
                 self.listed.add(id(file))
                 self.folders.add(tuple(parts[:-1]))
-                return candidate, file
+                return "/".join(parts), file
         return plain, Refused("the file is missing")
 
     def unlisted_beside_listed(self) -> list[str]:
@@ -52,7 +53,7 @@ class Lookup:
         for parts in sorted(self.folders):
             folder: Any = self.root
             for part in parts:
-                folder = folder.children.get(part) or Folder()
+                folder = folder.children[part]
             for name, file in sorted(folder.children.items()):
                 if id(file) not in self.listed and name.lower().endswith(IMAGE_SUFFIXES) and name[:2] != "._":
                     paths.append("/".join((*parts, name)))
@@ -73,7 +74,8 @@ def _candidates(table: Found, path: str, plain: str) -> Iterator[str]:
 
 def path_columns(table: Found) -> dict[str, str]:
     """Return the columns that a table's own path gives: its split, and Hive's `name=value` folders."""
-    columns = dict(printable(folder).split("=", 1) for folder in table.folders if "=" in folder)
+    pairs = (printable(folder).split("=", 1) for folder in table.folders if "=" in folder)
+    columns = {name: unquote(value) for name, value in pairs}
     for name in (re.split(r"[-.]", table.name)[0], *table.folders):
         if is_split(name):
             columns.setdefault("split", printable(name))

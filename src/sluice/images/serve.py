@@ -22,6 +22,7 @@ _UPRIGHT = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
+_JPEG = ("JPEG", "MPO")
 _JPEG_QUALITY = 95
 # Larger images are decoded one at a time, so that memory does not grow with the number of cores.
 _GIANT_PIXELS = 25_000_000
@@ -59,9 +60,11 @@ def serve(data: bytes, *, working_size: int, max_pixels: int) -> Served:
         raise Unreadable("the file is empty")
     too_large = f"the image has more than {max_pixels:,} pixels, the limit (max_pixels)"
     try:
-        image = Image.open(io.BytesIO(data), formats=FORMATS)
+        image = Image.open(file := io.BytesIO(data), formats=FORMATS)
         if image.width * image.height > max_pixels:
             raise Unreadable(too_large)
+        if image.format in _JPEG:
+            formats.check_jpeg_end(data, file.tell())
         with _one_giant if image.width * image.height > _GIANT_PIXELS else nullcontext():
             return _serve(image, data, working_size)
     except Image.DecompressionBombError:
@@ -83,17 +86,19 @@ def _unidentified(data: bytes) -> str:
 
 
 def _serve(image: Image.Image, data: bytes, working_size: int) -> Served:
-    chunks: set[bytes] = set()
+    chunks: formats.Chunks = {}
     if image.format == "PNG":
         chunks = formats.png_chunks(data)
         formats.scale_png_transparency(image, data)
     shrink = max(image.size) > working_size
     plain = not shrink and formats.is_plain(image, data, chunks)
-    is_jpeg = image.format in ("JPEG", "MPO")
+    is_jpeg = image.format in _JPEG
     size, box = _fitted(image.size, working_size), None
     if shrink and is_jpeg and (drafted := image.draft(None, size)):
         box = drafted[1]
     image.load()
+    if chunks:
+        formats.check_png_rows(image, data, chunks)
     turn = formats.orientation(image)
     if plain and turn == 1:
         return Served(data, pixels_of(image))

@@ -22,7 +22,8 @@ from sluice.images.serve import Unreadable
 PARQUET_SUFFIXES = (".parquet", ".pq")
 _DELIMITERS = ",;\t|"
 _MAX_TITLE_LINES = 30
-_BATCH_BYTES = 2**24
+_REMARKS = ("# ", "// ", "```")
+_BATCH_BYTES = 2**26
 _BATCH_ROWS = 64
 
 # A row's line or number in its file, and its cells or why it has none.
@@ -107,7 +108,9 @@ def _delimited_rows(
     try:
         for cells in reader:
             stripped = [cell.strip() for cell in cells]
-            if any(stripped[len(header) :]):
+            if stripped and stripped[0].startswith(_REMARKS) and not any(stripped[1:]):
+                pass
+            elif any(stripped[len(header) :]):
                 yield (
                     line,
                     Refused(f"the row has more cells than the header: quote text that holds {delimiter!r}"),
@@ -125,7 +128,7 @@ def _delimited_rows(
 def _json_lines(name: str, text: str) -> Table:
     def rows() -> Iterator[Row]:
         for number, line in enumerate(_lines(text), 1):
-            if line := line.strip():
+            if (line := line.strip().removesuffix(",")) and not line.startswith(_REMARKS):
                 try:
                     row = json.loads(line)
                 except (ValueError, RecursionError):
@@ -149,21 +152,35 @@ def _parquet(name: str, stream: Any, size: int, config: InputConfig) -> Table:
     check_expansion(name, size, sum(group.total_byte_size for group in groups), config)
 
     def rows() -> Iterator[Row]:
-        number = 0
+        number = expanded = 0
         with _parquet_errors(name):
             for index, group in enumerate(groups):
-                fitting = _BATCH_BYTES * group.num_rows // max(1, group.total_byte_size)
-                for batch in file.iter_batches(min(max(1, fitting), _BATCH_ROWS), [index], use_threads=False):
+                for batch in file.iter_batches(_batch_rows(group), [index], use_threads=False):
+                    check_expansion(name, size, expanded := expanded + batch.nbytes, config)
                     yield from enumerate(batch.to_pylist(), number)
                     number += batch.num_rows
 
     return Table(schema.names, rows(), file.metadata.num_rows, _class_names(schema))
 
 
+def _batch_rows(group: pq.RowGroupMetaData) -> int:
+    """Return how many rows fit in memory at once, even if each repeats the largest value that it can."""
+    row_bytes = group.total_byte_size // max(1, group.num_rows)
+    for column in map(group.column, range(group.num_columns)):
+        if "DELTA_BYTE_ARRAY" in column.encodings:
+            row_bytes += column.total_uncompressed_size
+        elif column.has_dictionary_page:
+            dictionary = column.data_page_offset - column.dictionary_page_offset
+            row_bytes += dictionary + max(0, column.total_uncompressed_size - column.total_compressed_size)
+    return min(max(1, _BATCH_BYTES // max(1, row_bytes)), _BATCH_ROWS)
+
+
 @contextmanager
 def _parquet_errors(name: str) -> Iterator[None]:
     try:
         yield
+    except MemoryError:
+        raise
     except (pa.ArrowException, OSError, ValueError, OverflowError) as error:
         cause = str(error).strip().partition("\n")[0].rstrip(".")
         raise InputError(f"{name} cannot be read as Parquet ({cause}). Write or send it again.") from None
