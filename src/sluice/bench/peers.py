@@ -3,7 +3,6 @@
 import importlib.util
 import warnings
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import torch
@@ -18,6 +17,7 @@ from sluice.model.head import fit_head
 Figures = dict[str, dict[str, float]]
 
 _FOLDS = 5
+_SMALL_CLUSTER = 0.35
 # The paper's settings. Its best n for RPIA, 2,000 of 10,000, is kept as parts of five images.
 DELTA, ROUNDS = 0.2, 100
 _SPIA_PARTS, _RPIA_PART_SIZE = 100, 5
@@ -89,17 +89,17 @@ def art(lab: Lab, drill: Drill) -> Figures:
         )
         one_hot = (labels[:, None] == np.unique(labels)).astype(np.float32)
         dimensions = min(10, int(one_hot.sum(axis=0).min()))
-        reports: list[Any] = [
-            ActivationDefence(network, features, one_hot).detect_poison(
-                nb_clusters=2, nb_dims=dimensions, reduce="PCA", cluster_analysis=analysis
-            )
-            for analysis in ("smaller", "relative-size")
-        ]
-        reports += [
-            SpectralSignatureDefense(network, features, one_hot, expected_pp_poison=share).detect_poison()
+        _, clean = ActivationDefence(network, features, one_hot).detect_poison(
+            nb_clusters=2, nb_dims=dimensions, reduce="PCA", cluster_analysis="smaller"
+        )
+        smaller = np.array(clean) == 0
+        # ART's "relative-size" analysis, which fails under current NumPy, spares clusters of a fair size.
+        small = one_hot @ (smaller @ one_hot / one_hot.sum(axis=0)) < _SMALL_CLUSTER
+        spectral = [
+            SpectralSignatureDefense(network, features, one_hot, expected_pp_poison=share).detect_poison()[1]
             for share in shares
         ]
-        return [np.array(clean) == 0 for _, clean in reports]
+        return [smaller, smaller & small, *(np.array(clean) == 0 for clean in spectral)]
 
     figures = [removal(drill, mask) for mask in _remember(lab, "art", [features, labels, shares], compute)]
 
