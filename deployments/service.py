@@ -95,7 +95,7 @@ class _Keeper:
         if (self._worker and self._worker.process.poll() is None) or time.monotonic() < self._next_start:
             return
         if self._worker:
-            logger.warning("The worker ended (status %s). Starting another.", self._worker.process.returncode)
+            logger.warning("The worker ended with %s. Starting another.", self._worker.process.returncode)
             self._worker.stop()
         self._worker = Child("sluice.deployments.worker", env=self._env)
         self._next_start = time.monotonic() + _RESTART_SECONDS

@@ -23,9 +23,7 @@ from sluice.tasks.stage import log, stage
 def ingest(run: Run, source: str) -> Batch:
     guard = run.dataset.current().guard
     with spread(run.settings, gpu=False) as mapper:
-        batch = _ingest.ingest(
-            run, source, working_size=guard.working_size, classes=guard.classes, mapper=mapper
-        )
+        batch = _ingest.ingest(run, source, working_size=guard.working_size, mapper=mapper)
     log(f"Run {run.id}: {batch.rows:,} inputs, of which {batch.rejected:,} cannot be read.")
     return batch
 

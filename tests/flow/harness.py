@@ -3,6 +3,7 @@
 import json
 import multiprocessing
 import os
+import pickle
 import sys
 import tempfile
 import threading
@@ -18,6 +19,7 @@ from support.data import digits, write_parquet
 from sluice.store.dataset import Dataset
 from sluice.store.tables import read_table
 
+ROOT = Path(__file__).resolve().parents[2]
 PATIENCE = 600
 BATCH = 30
 
@@ -29,10 +31,10 @@ class Forked:
     """Calls `target(*args)` in a process of its own, with this one's environment and working folder."""
 
     def __init__(self, target, *args):
-        _processes.set_forkserver_preload(["sluice.flows.inbox", "flow.harness"])
+        _processes.set_forkserver_preload(["sluice.flows.inbox", "sluice.cli.app", "pytest", "httpx"])
         self._folder = tempfile.TemporaryDirectory()
         self.process = _processes.Process(
-            target=_enter, args=(dict(os.environ), self._folder.name, target, args)
+            target=_enter, args=(dict(os.environ), self._folder.name, pickle.dumps((target, args)))
         )
         self.process.start()
 
@@ -43,7 +45,7 @@ class Forked:
             return Result(self.process.exitcode, *(Path(folder, name).read_text() for name in ("1", "2")))
 
 
-def _enter(env, folder, target, args):
+def _enter(env, folder, call):
     from prefect.context import SettingsContext, get_settings_context
     from prefect.settings import Settings
 
@@ -52,6 +54,8 @@ def _enter(env, folder, target, args):
     for stream in (1, 2):
         os.dup2(os.open(f"{folder}/{stream}", os.O_WRONLY | os.O_CREAT), stream)
     with SettingsContext(profile=get_settings_context().profile, settings=Settings()):
+        sys.path.append(str(ROOT))  # pytest names the modules of tests from here.
+        target, args = pickle.loads(call)
         target(*args)
 
 
@@ -115,7 +119,7 @@ class Api:
 
     def request(self, method, path, **body):
         response = httpx.request(method, f"{self.url}{path}", json=body, auth=self._auth, timeout=PATIENCE)
-        return response.raise_for_status().json()
+        return response.raise_for_status().json() if response.content else response.raise_for_status()
 
     def post(self, path, **body):
         return self.request("POST", path, **body)

@@ -62,5 +62,7 @@ def _check(
             message = rule.passed if passed else rule.failed
             if not passed and rule.waivable and rule.name in waived:
                 passed, message = True, f"Waived: {message}"
-            checks.append(Check(suite=stage, name=rule.name, passed=passed, message=message))
+            checks.append(
+                Check(suite=stage, name=rule.name, passed=passed, message=message, waivable=rule.waivable)
+            )
     return tuple(checks)
