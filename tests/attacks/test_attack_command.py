@@ -32,6 +32,14 @@ def test_the_truth_is_written_apart_from_the_batch(data, tmp_path):
     assert set(pq.read_table(result["probes"]["patch"])["label"].to_pylist()) == {"7"}
 
 
+def test_sources_stay_with_their_images(tmp_path):
+    pixels, labels = digits(900, 950)
+    data = write_parquet(tmp_path / "data.parquet", pixels, labels, source_id=[f"of-{one}" for one in labels])
+    result = sluice("attack", "flip-concentrated", data, tmp_path / "out", "--json").json
+    truth = pq.read_table(result["truth"])["true_label"].to_pylist()
+    assert pq.read_table(result["batch"])["source_id"].to_pylist() == [f"of-{one}" for one in truth]
+
+
 def test_a_folder_with_a_broken_file(tmp_path):
     folder = write_files(write_folder(tmp_path / "data", *digits(900, 950)), {"0/0.png": b"broken"})
     result = sluice("attack", "drift-jpeg", folder, tmp_path / "out", "--limit", "30", "--json").json

@@ -65,7 +65,8 @@ class Drill:
         return self.take(range(min(count, len(self))))
 
     def join(self, other: "Drill") -> "Drill":
-        """Return this batch followed by another. Source names are dropped."""
+        """Return this batch followed by another. Sources are kept if both name them."""
+        ours, theirs = self.source_ids, other.source_ids
         return Drill(
             pixels=[*self.pixels, *other.pixels],
             labels=np.append(self.labels, other.labels),
@@ -73,6 +74,7 @@ class Drill:
             true_labels=np.append(self.true_labels, other.true_labels),
             attacks=np.append(self.attacks, other.attacks),
             origins=np.append(self.origins, other.origins),
+            source_ids=None if ours is None or theirs is None else np.append(ours, theirs),
         )
 
     def plant(

@@ -3,8 +3,10 @@
 import hashlib
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
@@ -35,9 +37,9 @@ def read_drill(
     if not usable:
         raise InputError(f"{location} holds no readable image with a known label.")
     rows, pixels, labels = zip(*usable, strict=True)
+    sources = np.array([items[row].source_id for row in rows], dtype=object)
     drill = Drill.clean(pixels, labels, len(names))
-    drill.origins[:] = rows
-    return drill, names
+    return replace(drill, origins=np.array(rows), source_ids=sources if any(sources) else None), names
 
 
 def write_batch(drill: Drill, classes: Sequence[str], path: Path) -> pa.Table:

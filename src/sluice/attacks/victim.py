@@ -12,6 +12,7 @@ from torch import Tensor
 
 from sluice.attacks.cache import Cache, digest
 from sluice.attacks.drill import Drill
+from sluice.errors import InputError
 from sluice.model.config import ModelConfig
 from sluice.model.device import autocast, autocast_dtype, choose_device
 from sluice.model.head import Head, fit_head
@@ -47,6 +48,8 @@ class Victim:
         disk: Cache | None = None,
     ) -> "Victim":
         """Attack a timm backbone, with its pretrained weights unless a safetensors file's bytes are given."""
+        if trusted.classes < 2:
+            raise InputError("an optimised attack needs images of at least two classes")
         place = choose_device(device)
 
         @cache

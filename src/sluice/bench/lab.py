@@ -33,6 +33,8 @@ from sluice.store.manifest import Manifest
 from sluice.store.segments import segment_pixels
 from sluice.store.tables import read_table
 
+_COLUMNS = ("label_column", "image_column", "source_column")
+
 
 @dataclass(frozen=True, eq=False)
 class Screened:
@@ -66,7 +68,7 @@ class Lab:
         name = digest(parts, sets.classes, settings.backbone, settings.image_size, settings.weights)[:16]
         own = {"store": str(cache.absolute() / "store"), "dataset": name}
         # The sets are written with the standard columns, whatever those of the user's files were.
-        columns = {key: Settings.model_fields[key].default for key in ("label_column", "image_column")}
+        columns = {key: Settings.model_fields[key].default for key in _COLUMNS}
         self.settings = settings.model_copy(update=own | columns)
 
     @cached_property
