@@ -1,5 +1,6 @@
 """Running suites through Great Expectations, with nothing on disk and nothing sent anywhere."""
 
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime
@@ -55,6 +56,6 @@ def validate(suites: Sequence[Suite], *, run_id: str, started_at: datetime) -> l
         )
         result.meta["run_id"] = RunIdentifier(run_id, started_at)
         for each in result.results:  # Data Docs cannot show NumPy's numbers.
-            each.result = each.to_json_dict()["result"]
+            each.result = json.loads(json.dumps(each.to_json_dict()["result"]))
         validations.append(Validation(suite, result))
     return validations
