@@ -25,8 +25,8 @@ MAY_ATTACK = {"attacks", "bench", "demo", "demo_data", "cli"}
 MAY_USE_PREFECT = {"flows", "tasks", "deployments"}
 
 SERVICES = {"prefect", "great_expectations", "boto3", "botocore"}
-UNNEEDED_BY_SCAN = SERVICES | {"matplotlib", "pandas", "sklearn"}
-HEAVY = UNNEEDED_BY_SCAN | {"torch", "timm", "pyarrow", "openvino", "scipy"}
+UNNEEDED_BY_SCAN = SERVICES | {"matplotlib", "sklearn"}
+HEAVY = UNNEEDED_BY_SCAN | {"torch", "timm", "pandas", "pyarrow", "openvino", "scipy"}
 
 
 def sources():

@@ -91,15 +91,14 @@ def histogram(rows: Rows, detector: Detector) -> Histogram | None:
     marks = [*np.quantile(finite, [0.002, 0.998]), *percentiles[1:-1], *([] if cutoff is None else [cutoff])]
     low, high = float(min(marks)), float(max(marks))
     high += 0.03 * (high - low) or max(abs(high), 1.0)
+    low = 0.0 if 0 < low < 0.01 * high else low
 
-    def heights(values: np.ndarray) -> np.ndarray:
-        # Square roots keep the thin tail, where the poison is, in sight.
-        return np.sqrt(np.histogram(values.clip(low, high), _SCORE_BINS, (low, high))[0] / len(values))
-
-    batch, trusted = heights(scores), np.empty(0)
+    # Square roots keep the thin tail, where the poison is, in sight.
+    counts, edges = np.histogram(scores.clip(low, high), _SCORE_BINS, (low, high))
+    batch, trusted = np.sqrt(counts / len(scores)), np.empty(0)
     if len(percentiles):
-        steps = np.linspace(0, len(percentiles) - 1, 2000)
-        trusted = heights(np.interp(steps, np.arange(len(percentiles)), percentiles))
+        below = np.interp(edges[1:-1], percentiles, np.linspace(0, 1, len(percentiles)))
+        trusted = np.sqrt(np.diff(below, prepend=0, append=1).clip(min=0))
     top = max(batch.max(), trusted.max(initial=0))
     return Histogram(
         name=detector.name,

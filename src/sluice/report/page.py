@@ -38,6 +38,10 @@ def _bounded(value: object) -> object:
     return clip(value, _TEXT_LENGTH) if isinstance(value, str) and not isinstance(value, Markup) else value
 
 
+def _score(value: float) -> str:
+    return f"{value:,.0f}" if 100 <= abs(value) < 1e9 else f"{value:.3g}"
+
+
 @cache
 def _environment() -> Environment:
     environment = Environment(
@@ -48,7 +52,7 @@ def _environment() -> Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters.update(clip=clip, plural=plural, number=format)
+    environment.filters.update(clip=clip, plural=plural, number=format, score=_score)
     return environment
 
 
