@@ -18,7 +18,7 @@ from sluice.records import Record
 LABEL_FALSE_ALARMS = 0.002
 RECONSTRUCTION_FALSE_ALARMS = 0.004
 GAIN_FALSE_ALARMS = 0.003
-COLLISION_FALSE_ALARMS = 0.002  # of candidates: a collision must then be confirmed by washing
+COLLISION_FALSE_ALARMS = 0.01  # of candidates: a collision must then be confirmed by washing
 REWASH_FALSE_ALARMS = 0.0001
 
 
@@ -58,6 +58,7 @@ class Levels(Record):
     """The accuracy that a head loses by training on washed trusted images."""
     head_accuracy: float
     """Of the papers' inspector, on trusted images that it did not see."""
+    looks: tuple[str, ...]
     floor: float
     """The rate of wrong labels that is assumed of even the cleanest batch."""
     apparent_wrong: float

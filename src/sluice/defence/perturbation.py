@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from sluice.defence.calibration import RECONSTRUCTION_FALSE_ALARMS
+from sluice.defence.calibration import GAIN_FALSE_ALARMS, RECONSTRUCTION_FALSE_ALARMS
 from sluice.defence.statistics import calibrate_cutoff
 from sluice.defence.tensors import CROP
 
@@ -20,6 +20,11 @@ def reconstruction_cutoff(trusted: Tensor, batch: Tensor) -> float:
         batch.quantile(0.25).square() - trusted.quantile(0.25).square()
     )  # independent noise adds in squares
     return float((cutoff**2 + added.clamp(0, 3 * (CROP * _SENSOR_NOISE) ** 2)).sqrt())
+
+
+def gain_cutoff(gains: Tensor) -> float:
+    """Most clean images gain nothing, so no tail can be fitted: take the rank, and at least odds of 20 to 1."""
+    return max(3.0, float(gains.quantile(1 - GAIN_FALSE_ALARMS, interpolation="higher")))
 
 
 def label_margins(log_likelihoods: Tensor, labels: Tensor) -> Tensor:

@@ -30,7 +30,8 @@ class Strength(Record):
 PAPER = Strength(first=0.1, noise=0.05, second=0.1)
 LADDER = tuple(Strength(first=first, noise=0.01, second=0.01, shift=1 / 32) for first in (0.03, 0.05, 0.08))
 
-_RESIDUAL_LEVEL = 0.1
+_ERROR_LEVEL = 0.1
+_FINE_LEVEL = 0.03  # leaves more of the picture out of the residual
 _LARGE = 1.5
 _REACH = 2
 
@@ -45,16 +46,15 @@ class Washer:
     device: torch.device
 
     def wash(self, images: Sequence[np.ndarray], strength: Strength) -> list[np.ndarray]:
+        return self._each(images, lambda stack: self.wash_stack(stack, strength))
+
+    def wash_stack(self, stack: Tensor, strength: Strength) -> Tensor:
         """Wash at full size. A large image is first washed at the backbone's scale, where an attack on it lies."""
-
-        def both_scales(stack: Tensor) -> Tensor:
-            generators, small = self._generators(stack), self._shrunk(stack)
-            if small is not stack:
-                change = self._washed(small, strength, generators) - small
-                stack = (stack + F.interpolate(change, stack.shape[2:], mode="bicubic")).clamp_(0, 1)
-            return _shifted(self._washed(stack, strength, generators), strength.shift, generators)
-
-        return self._each(images, both_scales)
+        generators, small = self._generators(stack.detach()), self._shrunk(stack)
+        if small is not stack:
+            change = self._washed(small, strength, generators) - small
+            stack = (stack + F.interpolate(change, stack.shape[2:], mode="bicubic")).clamp(0, 1)
+        return _shifted(self._washed(stack, strength, generators), strength.shift, generators).clamp(0, 1)
 
     def preview(self, images: Sequence[np.ndarray], strength: Strength) -> list[np.ndarray]:
         """Wash as far as the backbone can tell: `wash` for a small image, far cheaper for a large one."""
@@ -69,7 +69,7 @@ class Washer:
         return self.errors_of_crops([crops(image) for image in images])
 
     def errors_of_crops(self, cut: list[list[np.ndarray]]) -> Tensor:
-        return self._of_residuals(cut, lambda residual: residual.square().sum((1, 2, 3))).sqrt()
+        return self._of_residuals(cut, _ERROR_LEVEL, lambda residual: residual.square().sum((1, 2, 3))).sqrt()
 
     def residual_statistics(self, images: Sequence[np.ndarray]) -> Tensor:
         """Correlations of the residual between colours and nearby pixels: the look of a perturbation."""
@@ -79,7 +79,7 @@ class Washer:
             products = (residual.flatten(2) @ near.transpose(1, 2)).flatten(1)
             return products / residual.square().sum((1, 2, 3)).clamp_min(1e-9)[:, None]
 
-        return self._of_residuals([crops(image) for image in images], correlations)
+        return self._of_residuals([crops(image) for image in images], _FINE_LEVEL, correlations)
 
     def _shrunk(self, stack: Tensor) -> Tensor:
         if max(stack.shape[2:]) <= _LARGE * self.backbone_size:
@@ -96,7 +96,7 @@ class Washer:
     def _washed(self, stack: Tensor, strength: Strength, generators: list[torch.Generator]) -> Tensor:
         noise = torch.stack([torch.randn(stack.shape[1:], generator=each) for each in generators])
         once = self.denoiser(stack, strength.first)
-        return self.denoiser((once + strength.noise * noise.to(self.device)).clamp_(0, 1), strength.second)
+        return self.denoiser((once + strength.noise * noise.to(self.device)).clamp(0, 1), strength.second)
 
     def _each(self, images: Sequence[np.ndarray], change: Callable[[Tensor], Tensor]) -> list[np.ndarray]:
         results: dict[int, np.ndarray] = {}
@@ -105,12 +105,14 @@ class Washer:
             results.update(zip(positions, changed, strict=True))
         return [results[position] for position in range(len(images))]
 
-    def _of_residuals(self, cut: list[list[np.ndarray]], measure: Callable[[Tensor], Tensor]) -> Tensor:
+    def _of_residuals(
+        self, cut: list[list[np.ndarray]], level: float, measure: Callable[[Tensor], Tensor]
+    ) -> Tensor:
         """Average a measure over each image's crops."""
         owners = torch.repeat_interleave(torch.tensor([len(each) for each in cut]))
         total = torch.empty(0)
         for positions, stack in stacks([crop for each in cut for crop in each], self.device):
-            values = measure(stack - self.denoiser(stack, _RESIDUAL_LEVEL)).cpu()
+            values = measure(stack - self.denoiser(stack, level)).cpu()
             total = total if total.numel() else values.new_zeros(len(cut), *values.shape[1:])
             total.index_add_(0, owners[positions], values)
         return total / owners.bincount().reshape(-1, *[1] * (total.dim() - 1))

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from sluice.defence.calibration import (
-    GAIN_FALSE_ALARMS,
     LABEL_FALSE_ALARMS,
     REWASH_FALSE_ALARMS,
     Calibration,
@@ -18,10 +17,11 @@ from sluice.defence.calibration import (
 from sluice.defence.collisions import nearest_targets
 from sluice.defence.copies import calibrate_radius, fingerprints, near_copies
 from sluice.defence.denoiser import train_denoiser
-from sluice.defence.inspector import fit_inspector, spread_over_classes
+from sluice.defence.inspector import CrossValidated, fit_inspector, spread_over_classes
+from sluice.defence.looks import LOOKS
 from sluice.defence.marks import SIDE
 from sluice.defence.paralysis import washing_gain
-from sluice.defence.perturbation import label_margins, washing_gains
+from sluice.defence.perturbation import gain_cutoff, label_margins, washing_gains
 from sluice.defence.posterior import calibrate_floor, label_posterior
 from sluice.defence.records import Guard
 from sluice.defence.stacking import fit_stack
@@ -44,6 +44,8 @@ _WASHED_IMAGES = 1000
 _FULLY_WASHED_PIXELS = 20_000_000
 _FEWEST_FULLY_WASHED = 100
 _AFFORDABLE_LOSS = 0.015  # of accuracy, by washing clean images
+_LOOKED_AT = 300
+_AFFORDABLE_LOOK = 0.04
 _DRAWS = 12
 
 
@@ -146,6 +148,7 @@ def calibrate(
         strength=strength,
         washing_cost=cost,
         head_accuracy=float((fitted.unseen[..., 0].argmax(1) == labels).float().mean()),
+        looks=_harmless_looks(gauge, trusted, fitted, sample[:_LOOKED_AT]),
         floor=floor,
         apparent_wrong=float(posterior.wrong.mean()),
         repaired_by_chance=(int(by_chance.sum()) + 1) / len(sample) / (len(classes) - 1),
@@ -166,9 +169,16 @@ def calibrate(
     return calibration, unseen
 
 
-def gain_cutoff(gains: Tensor) -> float:
-    """Most clean images gain nothing, so no tail can be fitted: take the rank, and at least odds of 20 to 1."""
-    return max(3.0, float(gains.quantile(1 - GAIN_FALSE_ALARMS, interpolation="higher")))
+def _harmless_looks(
+    gauge: Gauge, trusted: Labelled, fitted: CrossValidated, sample: Tensor
+) -> tuple[str, ...]:
+    def accuracy(scores: Tensor) -> float:
+        predicted = fitted.inspector.stack.log_likelihoods(scores).argmax(1)
+        return float((predicted == trusted.labels[sample]).float().mean())
+
+    enough = accuracy(fitted.unseen[sample]) - _AFFORDABLE_LOOK
+    seen = {name: gauge.looks(trusted.images[sample], name) for name in LOOKS}
+    return tuple(name for name in LOOKS if accuracy(fitted.scores(sample, seen[name])) >= enough)
 
 
 def _choose_strength(

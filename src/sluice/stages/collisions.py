@@ -11,12 +11,14 @@ from sluice.defence.collisions import nearest_targets
 from sluice.defence.copies import fingerprints
 from sluice.defence.statistics import calibrate_cutoff
 from sluice.stages.calibrate import open_calibration
+from sluice.stages.candidates import Candidates
 from sluice.stages.measure import Gauge, marks_of
 from sluice.stages.run import Run
 from sluice.stages.selection import Labelled
 from sluice.store.manifest import Manifest
 
 _QUERY_FALSE_ALARMS = 0.005
+_MOVED_AWAY = 1.5
 
 
 def collision_distance(
@@ -25,9 +27,23 @@ def collision_distance(
     return run.settings.collision_cutoff or -calibrate_cutoff(calibration.nearness, false_alarms=false_alarms)
 
 
-def look_different(gauge: Gauge, prints: Tensor, others: Tensor) -> Tensor:
+def _look_different(gauge: Gauge, prints: Tensor, others: Tensor) -> Tensor:
     """Near in features and in pixels is a copy, not a collision."""
     return (prints.float() - others.float()).norm(dim=1) > 2 * gauge.models.copy_radius
+
+
+def confirm_collisions(batch: Candidates, suspects: Tensor, target: Tensor) -> Tensor:
+    """Return the suspects that do not look like their target, and that washing moves well away from it."""
+    positions, collides = suspects.nonzero()[:, 0], torch.zeros_like(suspects)
+    if len(positions):
+        gauge, images, targets = batch.gauge, batch.images[positions], batch.targets.images[target[positions]]
+        goal, washed = gauge.features(targets), gauge.previews(images, batch.calibration.levels.strength)
+        before, after = (
+            (each - goal)[:, : gauge.engine.dim].norm(dim=1) for each in (gauge.features(images), washed)
+        )
+        different = _look_different(gauge, gauge.fingerprints(images), gauge.fingerprints(targets))
+        collides[positions] = different & (after > _MOVED_AWAY * before)
+    return collides
 
 
 def colliding_queries(
@@ -51,6 +67,6 @@ def colliding_queries(
     close = (best < collision_distance(run, open_calibration(gauge, guard), rate)).nonzero()[:, 0]
     if len(close):
         queries = fingerprints(marks_of([pixels[i] for i in close], False, gauge.device)["thumbnail"])
-        for i in close[look_different(gauge, queries, gauge.fingerprints(members.images[nearest[close]]))]:
+        for i in close[_look_different(gauge, queries, gauge.fingerprints(members.images[nearest[close]]))]:
             result[i] = members.sha256[nearest[i]]
     return result

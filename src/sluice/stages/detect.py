@@ -7,24 +7,22 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
+from sluice.defence.calibration import COLLISION_FALSE_ALARMS
 from sluice.defence.collisions import nearest_targets
-from sluice.defence.perturbation import label_margins, reconstruction_cutoff, washing_gains
-from sluice.defence.posterior import label_posterior
+from sluice.defence.perturbation import gain_cutoff, reconstruction_cutoff
 from sluice.defence.records import Alarm, BatchTest, Detection, Detector
 from sluice.defence.statistics import is_above, percentiles, require_finite
 from sluice.progress import track
 from sluice.records import Batch
 from sluice.stages.alarms import alarm, listed
-from sluice.stages.calibrate import gain_cutoff
 from sluice.stages.candidates import Candidates
-from sluice.stages.collisions import collision_distance, look_different
+from sluice.stages.collisions import collision_distance, confirm_collisions
 from sluice.stages.measure import measure_partition
-from sluice.stages.paralysis import SAMPLE, paralysis_test, shortcut_test
+from sluice.stages.probe import try_washing
 from sluice.stages.run import Mapper, Run
 from sluice.stages.trigger_search import search_triggers
 from sluice.store.manifest import Manifest
 
-_REJECTED_SAMPLE = 200
 _MANY_PERTURBED = 0.05
 
 
@@ -66,24 +64,27 @@ def detect(run: Run, base: Manifest, batch: Batch, *, mapper: Mapper = map) -> D
         )
         near = collision_distance(run, calibration)
         close = (distance < near) & (candidates.targets.labels[target] != candidates.labels)
-        gain, repairable, tests = _try_washing(candidates, inspector, close)
-        paralysed = any(test.result == "alarm" for test in tests)
-        collides = _confirmed(candidates, close & (gain > gain_cutoff(calibration.gains)), target)
+        probe = try_washing(candidates, inspector, close)
+        if probe.paralysed:  # moving a whole batch about brings some of it near a target by chance
+            close &= distance < collision_distance(run, calibration, COLLISION_FALSE_ALARMS / 10)
+        collides = confirm_collisions(
+            candidates, close & (probe.gain > gain_cutoff(calibration.gains)), target
+        )
         triggers = search_triggers(candidates)
 
     noisy = errors > error_cutoff
-    wash = (noisy | repairable | paralysed) & ~triggers.carriers & ~collides
+    wash = (noisy | probe.repairable | probe.paralysed) & ~triggers.carriers & ~collides
     scores = Scores(
         inspector,
         errors,
         distance,
         target,
-        gain,
+        probe.gain,
         triggers.scores,
         triggers.carriers,
         collides,
         noisy,
-        repairable,
+        probe.repairable,
         wash,
     )
     detectors = (
@@ -109,8 +110,8 @@ def detect(run: Run, base: Manifest, batch: Batch, *, mapper: Mapper = map) -> D
     )
     return Detection(
         scores=dataset.store.write(dataset.objects, safetensors.torch.save(vars(scores)), ".safetensors"),
-        alarms=(*triggers.alarms, *_alarms(candidates, scores, tests)),
-        tests=(*tests, triggers.test),
+        alarms=(*triggers.alarms, *_alarms(candidates, scores, probe.tests)),
+        tests=(*probe.tests, triggers.test),
         detectors=detectors,
     )
 
@@ -128,58 +129,7 @@ def _inspect(batch: Candidates) -> tuple[Tensor, Tensor, Tensor]:
     return scores, require_finite("distance to a target", distance), target
 
 
-def _try_washing(batch: Candidates, scores: Tensor, close: Tensor) -> tuple[Tensor, Tensor, list[BatchTest]]:
-    """Wash a sample, and the images that the inspector doubts, to see whether that brings it round.
-
-    Returns each image's gain, which images washing repairs, and the tests of the whole batch.
-    """
-    calibration, labels = batch.calibration, batch.labels
-    gain, after = torch.full((len(batch),), torch.nan), torch.zeros(len(batch))
-    likelihoods = calibration.inspector.stack.log_likelihoods(scores)
-    before, cutoff = label_margins(likelihoods, labels), gain_cutoff(calibration.gains)
-    rejected = label_posterior(
-        likelihoods, labels, floor=calibration.levels.floor, sources=batch.source_groups
-    ).removed
-
-    def probe(positions: Tensor) -> Tensor:
-        features = batch.gauge.previews(batch.images[positions], calibration.levels.strength)
-        washed = calibration.washed_stack.log_likelihoods(calibration.inspector.members.scores(features))
-        after[positions] = label_margins(washed, labels[positions])
-        gain[positions] = washing_gains(before[positions], after[positions])
-        return features
-
-    def probe_all(wanted: Tensor) -> None:
-        for window in batch.windows():
-            probe(window[(wanted & gain.isnan())[window]])
-
-    order = batch.shuffled()
-    sample = order[:SAMPLE]
-    washed = probe(sample)
-    # A label that is wrong either way says nothing about washing, and makes both heads noisy.
-    usable = ~(rejected[sample] & (after[sample] < 0)) | (rejected.float().mean() > 0.5)
-    tests = [paralysis_test(batch, sample, washed, usable), shortcut_test(batch, order)]
-
-    tried = torch.zeros_like(rejected).index_fill_(0, order[rejected[order]][:_REJECTED_SAMPLE], True)
-    probe_all(tried | close | ((before < 0) & ~rejected))
-    # Washing brings the inspector round to a few wrong labels too. Rejected images get a second chance only if
-    # it does so more often than that.
-    if is_above(
-        int((gain[tried] > cutoff).sum()), int(tried.sum()), min(0.5, calibration.levels.repaired_by_chance)
-    ):
-        probe_all(rejected)
-        return gain, gain > cutoff, tests
-    return gain, (gain > cutoff) & ~rejected, tests
-
-
-def _confirmed(batch: Candidates, suspects: Tensor, target: Tensor) -> Tensor:
-    positions, collides = suspects.nonzero()[:, 0], torch.zeros_like(suspects)
-    if len(positions):
-        pairs = batch.images[positions], batch.targets.images[target[positions]]
-        collides[positions] = look_different(batch.gauge, *map(batch.gauge.fingerprints, pairs))
-    return collides
-
-
-def _alarms(batch: Candidates, scores: Scores, tests: list[BatchTest]) -> list[Alarm]:
+def _alarms(batch: Candidates, scores: Scores, tests: tuple[BatchTest, ...]) -> list[Alarm]:
     alarms, ranks = [], scores.gain.nan_to_num() + scores.reconstruction
     if len(colliding := scores.collides.nonzero()[:, 0]):
         labels = listed([repr(batch.classes[i]) for i in batch.labels[colliding].unique()])

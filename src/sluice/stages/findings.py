@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 
 import numpy as np
 import pyarrow as pa
-import torch
 from torch import Tensor
 
 from sluice.defence.records import Action
@@ -41,11 +40,6 @@ class Findings:
     def add_all(self, mask: Tensor, finding: Finding) -> None:
         for position in mask.nonzero()[:, 0].tolist():
             self.add(position, finding)
-
-    def mask(self, count: int, action: Action) -> Tensor:
-        mask = torch.zeros(count, dtype=torch.bool)
-        mask[[position for position, found in self.by_image.items() if decided(found) == action]] = True
-        return mask
 
 
 def decided(found: list[Finding]) -> Action:

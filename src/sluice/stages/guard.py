@@ -36,7 +36,9 @@ def extend_guard(
     """
     dataset = run.dataset
     admitted = admit(run, guard, trusted=trusted, holdout=holdout, watchlist=watchlist)
-    classes = admitted.classes
+    classes, sets = admitted.classes, (admitted.trusted, admitted.holdout, admitted.watchlist)
+    if guard and sets == (guard.trusted, guard.holdout, guard.watchlist):
+        return guard
 
     def members(segments: Sequence[Segment]) -> Labelled:
         return Labelled.of_segments(dataset.store, segments, classes)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from sluice.defence.partition import rpia, spia
-from sluice.defence.posterior import Posterior, label_posterior
+from sluice.defence.posterior import REMOVE_ABOVE, Posterior, label_posterior
 from sluice.defence.records import Alarm
 from sluice.defence.statistics import is_above
 from sluice.stages.alarms import alarm, listed
@@ -16,6 +16,7 @@ from sluice.stages.selection import Selection
 
 # The sizes of the papers' best parts: n = 100 and n = 2000 for 10,000 images.
 _PART_SIZES = {"spia": 100, "rpia": 5}
+_IN_THE_BALANCE = 0.06
 _MANY_WRONG = 0.03
 _MANY_WRONG_IN_GROUP = 0.15
 _SOURCES_NOTED = 20
@@ -25,6 +26,7 @@ _SOURCES_NOTED = 20
 class LabelVerdicts:
     posterior: Posterior
     removed: Tensor
+    agrees: Tensor
 
 
 def judge_labels(
@@ -50,14 +52,22 @@ def judge_labels(
                 batch.gauge.features(images[raw]), scores[raw], beliefs[raw]
             )
     posterior = weigh()
+    if calibration.levels.looks:
+        for window in batch.windows():
+            doubt = posterior.doubt[window]
+            again = window[(doubt > _IN_THE_BALANCE) & (doubt < 1 - _IN_THE_BALANCE) & ~washed[window]]
+            likelihoods[again] = (likelihoods[again] + _second_look(batch, again, scores[again])).log_softmax(
+                1
+            )
+        posterior = weigh()
 
-    looks = posterior.beliefs.scatter(1, batch.labels[:, None], -1).argmax(1)
+    likeliest = posterior.beliefs.scatter(1, batch.labels[:, None], -1).argmax(1)
     removed = (
         posterior.removed if batch.run.settings.sanitizer == "auto" else _by_parts(batch, scores[..., 0])
     )
     for i in removed.nonzero()[:, 0].tolist():
-        if posterior.doubt[i] > 0.5 or posterior.removed[i]:
-            suggested = batch.classes[looks[i]]
+        if posterior.doubt[i] > REMOVE_ABOVE:
+            suggested = batch.classes[likeliest[i]]
             reason = (
                 f"It looks like {suggested!r}, not {batch.classes[batch.labels[i]]!r}: "
                 f"the label is wrong with probability {posterior.doubt[i]:.0%}."
@@ -65,7 +75,16 @@ def judge_labels(
         else:
             suggested, reason = None, f"{batch.run.settings.sanitizer.upper()} removed the part that held it."
         findings.add(i, Finding("wrong-label", "quarantined", reason, suggested=suggested))
-    return LabelVerdicts(posterior, removed)
+    return LabelVerdicts(posterior, removed, likelihoods.argmax(1) == batch.labels)
+
+
+def _second_look(batch: Candidates, positions: Tensor, scores: Tensor) -> Tensor:
+    """Return how the log-likelihoods change when other views of the images are averaged in."""
+    inspector, images = batch.calibration.inspector, batch.images[positions]
+    others = [
+        inspector.members.scores(batch.gauge.looks(images, name)) for name in batch.calibration.levels.looks
+    ]
+    return (torch.stack([scores, *others]).mean(0) - scores) @ inspector.stack.weights
 
 
 def _by_parts(batch: Candidates, logits: Tensor) -> Tensor:
@@ -99,7 +118,10 @@ def label_alarm(batch: Candidates, verdicts: LabelVerdicts) -> Alarm | None:
     sources = [] if groups is None else worst([_source_name(name) for name in batch.sources[0]], groups)
     if not (classes or sources or is_above(float(wrong.sum()), len(batch), usual + _MANY_WRONG)):
         return None
-    message = f"About {wrong.mean():.0%} of the labels are wrong, and {int(verdicts.removed.sum()):,} images are quarantined for it."
+    count = int(verdicts.removed.sum())
+    message = (
+        f"About {wrong.mean():.0%} of the labels are wrong, and {count:,} images are quarantined for it."
+    )
     message += f" Most under: {listed(classes)}." if classes else ""
     message += f" Most from: {listed(sources)}." if sources else ""
     concerned = (verdicts.removed | verdicts.posterior.removed).nonzero()[:, 0]

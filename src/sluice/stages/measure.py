@@ -9,6 +9,7 @@ from torch import Tensor
 
 from sluice.defence.calibration import PixelModels
 from sluice.defence.copies import fingerprints
+from sluice.defence.looks import LOOKS
 from sluice.defence.marks import cut_marks
 from sluice.defence.statistics import require_finite
 from sluice.defence.tensors import stacks
@@ -24,8 +25,8 @@ from sluice.store.cache import Arrays, cached_arrays
 from sluice.store.objects import Store
 from sluice.store.partitions import PartitionReader
 
-# Part of the cache keys: raise it when a change to `cut_marks` or `fingerprints` changes their numbers.
-_MARKS_VERSION = 1
+# Part of the cache keys: raise it when a change to any of the measures changes its numbers.
+_VERSION = 2
 
 
 class Gauge:
@@ -65,9 +66,15 @@ class Gauge:
 
     def previews(self, images: Selection, strength: Strength) -> Tensor:
         """Return the features that the images would have if they were washed."""
+        return self._changed(images, lambda pixels: self.washer.preview(pixels, strength))
+
+    def looks(self, images: Selection, name: str) -> Tensor:
+        return self._changed(images, lambda pixels: [LOOKS[name](image).copy() for image in pixels])
+
+    def _changed(self, images: Selection, change: Callable[[list[np.ndarray]], list[np.ndarray]]) -> Tensor:
         features = torch.empty(len(images), self.engine.width)
         for positions, pixels in self.pixels(images):
-            features[positions] = self.embed(self.washer.preview(pixels, strength))
+            features[positions] = self.embed(change(pixels))
         return features
 
     def errors(self, images: Selection) -> Tensor:
@@ -80,7 +87,7 @@ class Gauge:
 
     def marks(self, images: Selection) -> dict[str, Tensor]:
         large = self.models.large
-        space = f"marks/{_MARKS_VERSION}-{'large' if large else 'small'}"
+        space = f"marks/{_VERSION}-{'large' if large else 'small'}"
         return self._cached(
             space, images, self._from_pixels(lambda pixels: marks_of(pixels, large, self.device))
         )
@@ -93,7 +100,7 @@ class Gauge:
         def compute(part: Selection) -> dict[str, Tensor]:
             return {"values": fingerprints(self.marks(part)["thumbnail"]).half()}
 
-        return self._cached(f"fingerprints/{_MARKS_VERSION}", images, compute)["values"]
+        return self._cached(f"fingerprints/{_VERSION}", images, compute)["values"]
 
     def _decoded(self, part: Selection, positions: Sequence[int]) -> list[np.ndarray]:
         return self.reader(part.partitions[0]).pixels(part.offset[list(positions)].tolist())
@@ -109,7 +116,7 @@ class Gauge:
         if not len(images):
             return torch.empty(0)
         compute = self._from_pixels(lambda pixels: {"values": measure(pixels)})
-        return self._cached(f"{name}/{self._denoiser_key}", images, compute)["values"]
+        return self._cached(f"{name}/{_VERSION}-{self._denoiser_key}", images, compute)["values"]
 
     def _cached(
         self, space: str, images: Selection, compute: Callable[[Selection], dict[str, Tensor]]

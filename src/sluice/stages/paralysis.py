@@ -10,11 +10,10 @@ from sluice.defence.paralysis import MIN_IMAGES, shortcut_accuracy, washing_gain
 from sluice.defence.records import BatchTest
 from sluice.stages.candidates import Candidates
 
-SAMPLE = 400
 _RESIDUAL_SAMPLE = 1000
 _SIGMAS = 3.3
 _SMALLEST_GAIN = 0.03  # washing can win a little on honest sensor noise
-_SMALLEST_SHORTCUT = 0.25  # of the way from what clean images give to certainty
+_SMALLEST_SHORTCUT = 0.2  # of the way from what clean images give to certainty
 
 
 def paralysis_test(batch: Candidates, sample: Tensor, washed: Tensor, usable: Tensor) -> BatchTest:

@@ -36,7 +36,7 @@ def sanitize(run: Run, base: Manifest, batch: Batch, detection: Detection, washi
         _record_attacks(candidates, scores, findings)
         labels = judge_labels(candidates, scores.inspector, images, scores.wash, findings)
         find_copies(candidates, findings)
-        spoilt = _screen_washed(candidates, scores, images, findings)
+        spoilt = _screen_washed(candidates, scores, images, labels.agrees, findings)
 
     posterior = labels.posterior
     attacked = scores.carries_trigger | scores.collides | spoilt
@@ -97,7 +97,9 @@ def _record_attacks(batch: Candidates, scores: Scores, findings: Findings) -> No
         findings.add(i, Finding("collision", "quarantined", reason, batch.targets.sha256[scores.target[i]]))
 
 
-def _screen_washed(batch: Candidates, scores: Scores, images: Selection, findings: Findings) -> Tensor:
+def _screen_washed(
+    batch: Candidates, scores: Scores, images: Selection, agrees: Tensor, findings: Findings
+) -> Tensor:
     """Record why each image was washed, and return those that washing did not clean."""
     spoilt = torch.zeros_like(scores.wash)
     errors = batch.gauge.errors(images[scores.wash.nonzero()[:, 0]])
@@ -105,6 +107,8 @@ def _screen_washed(batch: Candidates, scores: Scores, images: Selection, finding
     findings.add_all(
         spoilt, Finding("perturbed", "quarantined", "It carries noise that washing does not remove.")
     )
+    reason = "It still looks like another class after washing."
+    findings.add_all(scores.wash & ~agrees, Finding("perturbed", "quarantined", reason))
     reason = "Nearly all images that need washing have its label, so the marks of washing would be a trigger."
     findings.add_all(_one_sided(batch, scores.wash), Finding("perturbed", "quarantined", reason))
     for mask, reason in (

@@ -50,6 +50,10 @@ def admit(run: Run, guard: Guard | None, **sources: str | os.PathLike[str] | Non
         batch = ingest(run, source, working_size=admitted.working_size, labelled=kind != "watchlist")
         admitted.notes += batch.notes
         rows = _usable(admitted, kind, read_rows(run.dataset.store, batch.partitions).to_pylist(), held)
+        if kind == "watchlist":
+            watched = (read_members(run.dataset.store, segment)["image_id"] for segment in admitted.watchlist)
+            known = {image for column in watched for image in column.to_pylist()}
+            rows = [row for row in rows if row["image_id"] not in known]
         if kind == "trusted" and sources["holdout"] is None:
             rows, set_aside = _set_aside(rows, run.settings.holdout_share, run.settings.seed)
             _add(run, admitted, "holdout", batch, set_aside)

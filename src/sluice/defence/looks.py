@@ -1,0 +1,19 @@
+"""Other ways to look at an image whose label is in the balance. Their errors differ, so their average is better."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+
+def _closer(image: np.ndarray) -> np.ndarray:
+    height, width = image.shape[:2]
+    return image[height // 16 : height - height // 16, width // 16 : width - width // 16]
+
+
+def _mirrored(image: np.ndarray) -> np.ndarray:
+    """Cut a little too, so that the backbone's patches fall differently."""
+    return image[image.shape[0] // 16 :, image.shape[1] // 16 :][:, ::-1]
+
+
+# `init` keeps those that leave the trusted images' classes as they are: a mirrored 2 is no 2.
+LOOKS: dict[str, Callable[[np.ndarray], np.ndarray]] = {"closer": _closer, "mirrored": _mirrored}
