@@ -24,7 +24,7 @@ from sluice.store.dataset import Dataset
 from sluice.store.errors import DamagedObject
 from sluice.store.rollback import roll_back
 from sluice.store.segments import read_members
-from sluice.store.tables import read_table
+from sluice.store.tables import read_table, table_bytes
 from sluice.store.verify import verify
 
 UNKNOWN, HOLDOUT_COPY = (0, 1, 2), 3
@@ -54,7 +54,8 @@ class Desk:
         if earlier := earlier_outcome(run, batch):
             return earlier
         screening = screen(run, base, batch)
-        screening = screening.model_copy(update={"alarms": (alarm,) if alarm else screening.alarms})
+        if alarm:
+            screening = self.raise_alarm(screening, alarm)
         model = fine_tune(run, base.guard, (*base.segments, screening.survivors), start=base.model)
         evaluation = evaluate(run, base, model)
         checks = (*check_ingest(run, base, batch), *check_gate(run, base, batch, screening, evaluation))
@@ -66,6 +67,15 @@ class Desk:
         if outcome.decision == "blocked":
             record_block(run, batch, base)
         return outcome
+
+    def raise_alarm(self, screening, alarm):
+        """Add an alarm, as if the first image, which is in quarantine, had raised it."""
+        table = read_table(self.dataset.store, screening.verdicts)
+        rows = table.to_pylist()
+        rows[0]["findings"].append(alarm.kind)
+        data = table_bytes(table.from_pylist(rows, table.schema))
+        verdicts = self.dataset.store.write_at(screening.verdicts.key, data)
+        return screening.model_copy(update={"alarms": (alarm,), "verdicts": verdicts})
 
     def verdicts(self, outcome):
         return read_table(self.dataset.store, outcome.screening.verdicts).to_pylist()
@@ -185,6 +195,17 @@ def test_an_approved_batch_keeps_its_quarantine(desk, history):
     assert desk.run(history.sources["c"]).decision == "unchanged"
 
 
+def test_an_alarm_stands_for_the_images_that_raised_it(desk, history):
+    truth, verdicts = digits(970, 972)[1], desk.verdicts(history.c)
+    first, second = (["release", history.c.run_id, "--row", row, "--label", truth[row]] for row in (0, 1))
+    assert "trigger alarm stands" in desk(*first, code=3)["reason"]
+    assert desk(*second)["version"] == 4
+    assert desk.run(history.sources["c"]).decision == "blocked"
+    assert desk(*first, "--waive", "trigger")["version"] == 5
+    assert desk("release", history.c.run_id, "--waive", "trigger")["version"] == 6
+    assert [desk.label_of(verdicts[row]) for row in (0, 1)] == [[truth[0]], [truth[1]]]
+
+
 def test_a_batch_blocked_at_ingest_is_screened_when_approved(desk, tmp_path):
     folder = write_folder(tmp_path / "broken", *digits(1000, 1004))
     for number in range(5):
@@ -242,7 +263,7 @@ def test_a_retracted_batch_stays_out_until_it_is_released(desk, history):
     copy = next(each for each in desk.verdicts(history.b) if each["action"] == "duplicate")
     assert history.b.run_id in done["notes"][0] and desk.label_of(copy) == []
     desk("release", history.b.run_id, "--row", copy["row"])
-    assert desk("release", history.a.run_id)["version"] == 7
+    assert desk("release", done["run_id"])["version"] == 7
     assert desk.dataset.current().images == whole.images and desk.dataset.current().withdrawn == ()
     assert desk.label_of(verdicts[0]) == [truth]
     assert desk.run(history.sources["a"]).decision == "unchanged"

@@ -14,6 +14,7 @@ from rich.text import Text
 from sluice.cli import options, output
 from sluice.errors import InputError
 from sluice.records import Segment
+from sluice.report.text import plural, printable
 from sluice.settings import load_settings
 from sluice.store import changes
 from sluice.store.dataset import Dataset
@@ -59,7 +60,7 @@ def status(
     }
     best = f"; best {current.best_model.accuracy:.1%}, in version {current.best_version}"
     rows = [
-        ("Store", data["store"]),
+        ("Store", target.store.url("")),
         (
             "Images",
             f"{current.images:,} to train on ({data['trusted']:,} trusted), {data['holdout']:,} held out",
@@ -186,7 +187,7 @@ def gc(
     if not rows:
         text = "There is nothing to remove."
     elif agreed:
-        text = f"Removed {len(removed):,} objects ({decimal(_size(removed))})."
+        text = f"Removed {plural(len(removed), 'object')} ({decimal(_size(removed))})."
     else:
         text = "Nothing was removed. To remove these, add --yes; --json lists them."
     output.emit(json, data, text)
@@ -196,7 +197,7 @@ def describe_version(manifest: Manifest) -> dict[str, Any]:
     stamp = {"author", "created_at", "reason", "run_id"}
     own = {"dataset", "version", "operation", "batch_id", "restores", "waived"}
     figures = {"images": manifest.images, "accuracy": manifest.model.accuracy}
-    return manifest.model_dump(mode="json", include=stamp | own) | figures
+    return manifest.model_dump(mode="json", include=stamp | own) | figures | {"batch": manifest.batch_name}
 
 
 def show_change(before: Manifest, after: Manifest, json: bool, notes: Sequence[str] = ()) -> None:
@@ -212,7 +213,7 @@ def show_change(before: Manifest, after: Manifest, json: bool, notes: Sequence[s
         for way, segments in moves.items()
     }
     rows = [
-        (way.capitalize(), f"{each.name} ({each.count:,} images, run {each.run_id})")
+        (way.capitalize(), f"{each.name} ({plural(each.count, 'image')}, run {each.run_id})")
         for way, segments in moves.items()
         for each in segments
     ]
@@ -220,7 +221,7 @@ def show_change(before: Manifest, after: Manifest, json: bool, notes: Sequence[s
     rows.append(("Accuracy", f"{after.model.accuracy:.1%} on the holdout"))
     rows += [("Note", text) for text in notes]
     title = (
-        f"Made version {after.version}: {_change(after)}."
+        f"Made version {after.version}: {printable(_change(after))}."
         if changed
         else f"Nothing to change in version {after.version}."
     )
@@ -235,7 +236,8 @@ def _open(store: str | None, dataset: str | None) -> Dataset:
 def _change(manifest: Manifest) -> str:
     if manifest.restores:
         return f"rollback to {manifest.restores}"
-    return manifest.operation + (f", waiving {', '.join(manifest.waived)}" if manifest.waived else "")
+    what = f"{manifest.operation} {manifest.batch_name or ''}".strip()
+    return f"{what}, waiving {', '.join(manifest.waived)}" if manifest.waived else what
 
 
 def _when(manifest: Manifest) -> str:

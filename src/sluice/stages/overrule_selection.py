@@ -58,7 +58,7 @@ def chosen_labels(
     verdicts: Sequence[Verdict], choices: Iterable[Choice], classes: Sequence[str]
 ) -> dict[int, str]:
     """Return the class of each chosen row. `verdicts` are in row order."""
-    given = {}
+    given: dict[int, str | None] = {}
     for choice in choices:
         verdict = _find(verdicts, choice)
         row = verdict["row"]

@@ -1,5 +1,7 @@
 """The commit point of a run, and the ledger that remembers its decision."""
 
+from contextlib import suppress
+
 from sluice.defence.records import Guard, Screening
 from sluice.errors import InputError
 from sluice.model.records import Model
@@ -67,14 +69,16 @@ def record_block(run: Run, batch: Batch, base: Manifest) -> None:
 
 
 def read_outcome(dataset: Dataset, run_id: str) -> Outcome:
-    """Return the outcome of a run that a person has named."""
-    try:
+    """Return the outcome of a run that a person has named. A retraction stands for the run that it undid."""
+    with suppress(MissingObject):
         return dataset.store.read_record(dataset.run_key(run_id, OUTCOME), Outcome)
-    except MissingObject:
-        raise InputError(
-            f"The dataset {dataset.name!r} has no finished run {run_id!r} of a batch. "
-            "Running the batch again shows its run."
-        ) from None
+    for each in dataset.walk():
+        if (each.run_id, each.operation) == (run_id, "retract"):
+            return read_outcome(dataset, each.withdrawn[-1].run_id)
+    raise InputError(
+        f"The dataset {dataset.name!r} has no finished run {run_id!r} of a batch. "
+        "Running the batch again shows its run."
+    )
 
 
 def earlier_outcome(run: Run, batch: Batch) -> Outcome | None:

@@ -86,6 +86,12 @@ class Manifest(Stamp):
     def images(self) -> int:
         return sum(segment.count for segment in self.segments)
 
+    @property
+    def batch_name(self) -> str | None:
+        """The name of the batch that this version adds or retracts."""
+        known = (*self.segments, *self.withdrawn)
+        return next((segment.name for segment in known if segment.batch_id == self.batch_id), None)
+
     def entry(self, batch_id: str) -> LedgerEntry | None:
         return next((entry for entry in self.ledger if entry.batch_id == batch_id), None)
 
