@@ -69,5 +69,5 @@ def test_the_scan_row_times_sluice_and_both_scripts(data, tmp_path, monkeypatch)
         plain.seconds / ours.seconds,
         tuned.seconds / ours.seconds,
     ]
-    assert json.loads((tmp_path / "speed.json").read_text())["scale"] == 0.01
+    assert list(json.loads((tmp_path / "speed.json").read_text())["rows"]) == ["scan"]
     assert sorted(path.name for path in tmp_path.iterdir()) == ["speed.json", "speed.md"]

@@ -16,18 +16,34 @@ from sluice.records import Record
 _NEED_CLEANLAB = {"init", "scan", "photos"}
 
 
-class SpeedResults(Record):
-    machine: str
-    backbone: str
-    scale: float
+class RowResult(Record):
+    """`processes` are those that the row was the first to need."""
+
     figures: tuple[Figure, ...]
     processes: tuple[Process, ...]
-    failures: dict[str, str]
-    """Rows that could not be measured, and why."""
+    failure: str | None
+
+
+class SpeedResults(Record):
+    setup: str
+    """The machine, the backbone, the data and the scale."""
+    rows: dict[str, RowResult]
+
+    @property
+    def figures(self) -> list[Figure]:
+        return [figure for row in self.rows.values() for figure in row.figures]
+
+    @property
+    def processes(self) -> list[Process]:
+        return [process for row in self.rows.values() for process in row.processes]
+
+    @property
+    def failures(self) -> dict[str, str]:
+        return {name: row.failure for name, row in self.rows.items() if row.failure}
 
     def markdown(self) -> str:
         lines = [
-            f"{self.machine}; {self.backbone}.",
+            f"{self.setup}.",
             "",
             "| Measure | Value | Target | Met |",
             "|---|---|---|---|",
@@ -54,7 +70,7 @@ def run_speed_suite(data: Path, out: Path, *, rows: Sequence[str] = (), scale: f
     """Measure `rows` (by default all of `ROWS`), with every number of images multiplied by `scale`.
 
     `data` holds `trusted`, `holdout` and `batch`. `speed.json` and `speed.md` in `out` are rewritten after
-    each row, and a row that fails does not stop the others.
+    each row, and keep the other rows of an earlier run of the same setup. A row that fails stops no other.
     """
     if unknown := [row for row in rows if row not in ROWS]:
         raise InputError(f"The speed suite has no row {unknown[0]!r}. It has {', '.join(ROWS)}.")
@@ -64,28 +80,31 @@ def run_speed_suite(data: Path, out: Path, *, rows: Sequence[str] = (), scale: f
     if _NEED_CLEANLAB.intersection(chosen) and not importlib.util.find_spec("cleanlab"):
         raise InputError("The baseline script needs cleanlab: pip install 'sluice-gate[peers]'.")
     out.mkdir(parents=True, exist_ok=True)
-    figures: list[Figure] = []
-    failures: dict[str, str] = {}
     with tempfile.TemporaryDirectory(prefix="speed-", dir=out) as work:
-        rig = Rig(data, Path(work).resolve(), scale)
+        rig, file = Rig(data, Path(work).resolve(), scale), out / "speed.json"
+        network = f"{rig.settings.backbone} at {rig.settings.image_size} px"
+        results = SpeedResults(setup=f"{_machine()}; {network}; {data.name} at scale {scale:g}", rows={})
+        if (
+            file.exists()
+            and (old := SpeedResults.model_validate_json(file.read_text())).setup == results.setup
+        ):
+            results = old
         for row in chosen:
-            try:
-                figures += ROWS[row](rig)
-            except InputError:
-                raise
-            except SluiceError as error:
-                failures[row] = str(error)
-            results = SpeedResults(
-                machine=_machine(),
-                backbone=f"{rig.settings.backbone} at {rig.settings.image_size} px",
-                scale=scale,
-                figures=tuple(figures),
-                processes=tuple(rig.processes),
-                failures=failures,
-            )
-            (out / "speed.json").write_text(results.model_dump_json(indent=2))
+            results = SpeedResults(setup=results.setup, rows={**results.rows, row: _measure(rig, row)})
+            file.write_text(results.model_dump_json(indent=2))
             (out / "speed.md").write_text(results.markdown())
     return results
+
+
+def _measure(rig: Rig, row: str) -> RowResult:
+    first, figures, failure = len(rig.processes), [], None
+    try:
+        figures = ROWS[row](rig)
+    except InputError:
+        raise
+    except SluiceError as error:
+        failure = str(error)
+    return RowResult(figures=tuple(figures), processes=tuple(rig.processes[first:]), failure=failure)
 
 
 def _machine() -> str:

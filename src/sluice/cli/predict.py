@@ -48,7 +48,7 @@ def predict(
     if collisions:
         note(
             f"Do not rely on the {collisions:,} marked: a training image may have been made to mislead "
-            f"the model about each.\n`sluice trace SHA256{options.repeated(store, dataset)}` shows its origin."
+            f"the model about each.\n`sluice trace SHA256{options.repeated(store, dataset)}` says more."
         )
 
 
