@@ -116,7 +116,12 @@ def _index_partition(store: Store, ref: ObjectRef) -> tuple[str, np.ndarray]:
 def _downloads(owner: int) -> Path:
     """Return a folder that lasts as long as this process. A forked child leaves it alone."""
     folder = tempfile.mkdtemp(prefix="sluice-load-")
-    atexit.register(lambda: os.getpid() == owner and shutil.rmtree(folder, ignore_errors=True))
+
+    @atexit.register
+    def remove() -> None:
+        if os.getpid() == owner:
+            shutil.rmtree(folder, ignore_errors=True)
+
     return Path(folder)
 
 

@@ -22,6 +22,8 @@ LITTER = {
     "README.md": "# Cats",
     "dog/notes.txt": "P1 is the best dog",
     "stats.csv": "class,count\ncat,2\ndog,1\n",
+    "classes.csv": "id,label\n0,cat\n1,dog\n",
+    "my-store/datasets/default/objects/1.parquet": b"PAR1",
     "_SUCCESS": b"",
 }
 
@@ -50,7 +52,7 @@ def test_litter_and_wrapping_folders_change_nothing(pack, wrapper):
         (source, label, CLEAN[source]) for source, label in EXPECTED
     ]
     (note,) = opened(batch)[1]
-    assert "README.md" in note and "stats.csv" in note and "Thumbs" not in note
+    assert "README.md" in note and "dog/notes.txt" in note and "Thumbs" not in note
 
 
 def test_any_extension_will_do(pack):
@@ -103,10 +105,20 @@ def test_a_split_without_classes_has_no_labels(tmp_path):
     assert listing(write_files(tmp_path, files)) == [("test/1.png", None), ("train/cat/1.png", "cat")]
 
 
-def test_splits_beside_other_folders_are_ambiguous(tmp_path):
-    write_files(tmp_path, {f"{top}/cat/1.png": png() for top in ("train", "val", "more")})
-    with pytest.raises(InputError, match="train, val look like splits, unlike more"):
+@pytest.mark.parametrize(
+    "tops", [("more", "train", "val"), ("batch", "holdout", "trusted"), ("new", "train")]
+)
+def test_several_sets_of_images_are_not_classes(tmp_path, tops):
+    write_files(tmp_path, {f"{top}/{name}": data for top in tops for name, data in CLEAN.items()})
+    with pytest.raises(InputError, match=f"{', '.join(tops)} look like separate sets"):
         read(tmp_path)
+
+
+def test_subfolders_that_repeat_are_classes_only_if_they_are_known(tmp_path):
+    write_files(tmp_path, {f"{top}/{name}": data for top in ("east", "west") for name, data in CLEAN.items()})
+    assert {entry.label for entry in opened(tmp_path, classes=["cat", "dog"])[0]} == {"cat", "dog"}
+    entries, (note,) = opened(tmp_path)
+    assert {entry.label for entry in entries} == {"east", "west"} and "such as cat, dog" in note
 
 
 def test_known_classes_tell_a_lone_class_from_a_wrapper(tmp_path):

@@ -161,6 +161,16 @@ def test_an_unclear_table_is_named(tmp_path, text, message):
             read(location)
 
 
+def test_a_table_in_a_folder_of_its_own(tmp_path):
+    assert listing(write_files(tmp_path, IMAGES | {"annotations/labels.csv": CSV})) == EXPECTED
+
+
+def test_a_table_whose_paths_are_all_wrong_is_named(tmp_path):
+    write_files(tmp_path, IMAGES | {"labels.csv": CSV.replace("images/", "photos/")})
+    with pytest.raises(InputError, match=r"No row of labels\.csv names a file.*photos/b"):
+        read(tmp_path)
+
+
 def test_two_tables_are_splits_or_ambiguous(tmp_path):
     write_files(
         tmp_path, IMAGES | {"train.csv": "file,label\na.png,cat\n", "val.csv": "file,label\nb é.png,dog\n"}

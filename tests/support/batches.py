@@ -102,3 +102,22 @@ def random_batch(rng, folder, labels=("a", "b c", "é", "007")):
     contents = {f"{wrapper}{path}": data for path, data in contents.items()}
     name = str(rng.choice(["b", "b.zip", "b.tgz"]))
     return (write_files if name == "b" else write_archive)(folder / name, contents), inputs
+
+
+def untidy(pixels, labels):
+    """Return the files of a batch whose pixels and labels are those given, in forms that hide that."""
+    turned = Image.Exif()
+    turned[0x112] = 6
+    forms = [
+        lambda image: saved(image, "BMP"),
+        lambda image: saved(image.convert("RGBA"), "TIFF"),
+        lambda image: saved(image.convert("L"), "GIF"),
+        lambda image: saved(image.transpose(Image.Transpose.ROTATE_90), exif=turned),
+        lambda image: saved(Image.fromarray(np.asarray(image)[..., 0].astype(np.uint16) * 257)),
+    ]
+    files = {
+        f"w/images/é {row}.JPG": forms[row % 5](Image.fromarray(image)) for row, image in enumerate(pixels)
+    }
+    lines = [f"images\\é {row}.JPG;{label} ;shop {row}" for row, label in enumerate(labels)]
+    table = "\r\n".join(["\ufeffDelivery;;", "", "File Name;Class;place", *lines])
+    return files | {"w/labels.csv": table, "w/README": "hello", "__MACOSX/._w": b"\0"}

@@ -85,6 +85,7 @@ def choose_columns(table: str, names: Sequence[str], config: InputConfig) -> Col
 def missing_column(table: str, names: Sequence[str], role: str, chosen: str | None = None) -> InputError:
     shown = ", ".join(repr(name[:40]) for name in names[:12]) or "none"
     lack = f"no {role} column" if chosen is None else f"no column {chosen!r}"
+    option = "source_column" if role == "source" else f"--{role}-column"
     # A column that the user asked for by name is never quietly done without.
     kind = MissingColumn if chosen is None else InputError
-    return kind(f"{table} has {lack} (its columns: {shown}). Give it a header row, or set --{role}-column.")
+    return kind(f"{table} has {lack} (its columns: {shown}). Give it a header row, or set {option}.")

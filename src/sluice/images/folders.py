@@ -2,10 +2,11 @@
 
 import re
 import unicodedata
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from natsort import natsort_keygen
 
@@ -29,6 +30,7 @@ _IMAGE_START = re.compile(
 _SPLIT = re.compile(
     r"(\w+_)?(train(ing)?|val(id(ation)?)?|dev|eval|test(ing)?)([-_ ]?(set|data|images|\d+))?", re.IGNORECASE
 )
+_SETS = ("trusted", "holdout", "watchlist", "batch")
 _natural = natsort_keygen()
 
 
@@ -76,10 +78,19 @@ def _walk(folder: Folder, path: tuple[str, ...]) -> Iterator[Found]:
         child = folder.children[name]
         if is_litter(name, child):
             continue
-        if isinstance(child, Folder):
-            yield from _walk(child, (*path, name))
-        else:
+        if isinstance(child, File):
             yield Found(path, name, child)
+        elif not _is_store(child):
+            yield from _walk(child, (*path, name))
+
+
+def _is_store(folder: Folder) -> bool:
+    """A store within the batch, as after `sluice init .`, is full of tables of images and labels."""
+    datasets = folder.children.get("datasets")
+    return isinstance(datasets, Folder) and any(
+        isinstance(dataset, Folder) and "objects" in dataset.children
+        for dataset in datasets.children.values()
+    )
 
 
 def is_image(found: Found) -> bool:
@@ -107,39 +118,52 @@ class Placed(NamedTuple):
 
 
 def place(
-    images: list[Found], classes: Sequence[str], depth: int = 0, split: str | None = None
+    images: list[Found], classes: Sequence[str], notes: list[str], depth: int = 0, split: str | None = None
 ) -> list[Placed]:
-    """Find the level whose folders are the classes, below any wrapping folders and splits.
-
-    `classes`, if known, tell a lone class with subfolders from a wrapping folder.
-    """
+    """Find the level whose folders are the classes. `classes` are the dataset's, if it has any yet."""
     runs = [
-        (name, list(run))
-        for name, run in groupby(
-            images, lambda item: item.folders[depth] if len(item.folders) > depth else None
-        )
+        (level, list(run)) for level, run in groupby(images, lambda item: item.folders[depth : depth + 1])
     ]
-    nested = {
-        name: any(len(item.folders) > depth + 1 for item in run) for name, run in runs if name is not None
+    below = {
+        level[0]: {item.folders[depth + 1] for item in run if len(item.folders) > depth + 1}
+        for level, run in runs
+        if level
     }
-    unknown = [
-        name for name, known in zip(nested, resolve_labels(list(nested), classes), strict=True) if not known
-    ]
-    splits = [name for name in unknown if is_split(name)]
-    if sum(nested[name] for name in splits) > 1 and len(splits) < len(nested):
-        raise InputError(
-            f"The folders {examples(splits)} look like splits, unlike "
-            f"{examples(sorted(nested.keys() - splits))} beside them. Move that into a split, or out."
-        )
-    are_splits = len(splits) == len(nested) and (len(splits) > 1 or any(nested.values()))
-    is_wrapper = len(nested) == len(unknown) == 1 and any(nested.values())
+    role = _role(below, classes, notes)
     placed = []
-    for name, run in runs:
-        if name is not None and (are_splits or is_wrapper):
-            placed += place(run, classes, depth + 1, printable(name) if are_splits else split)
+    for level, run in runs:
+        name = printable(unicodedata.normalize("NFC", level[0])) if level else None
+        if name is None or role == "classes":
+            placed.append(Placed(run, name or None, split))
         else:
-            placed.append(Placed(run, printable(unicodedata.normalize("NFC", name)) if name else None, split))
+            placed += place(run, classes, notes, depth + 1, name if role == "splits" else split)
     return placed
+
+
+def _role(
+    below: dict[str, set[str]], classes: Sequence[str], notes: list[str]
+) -> Literal["classes", "splits", "wrappers"]:
+    """Tell what the folders of one level are, from their names and those of their subfolders."""
+    names, inner = list(below), Counter(name for folders in below.values() for name in folders)
+    unknown = [name for name, known in zip(names, resolve_labels(names, classes), strict=True) if not known]
+    splits = [name for name in unknown if is_split(name)]
+    if len(splits) == len(names) and (len(splits) > 1 or inner):
+        return "splits"
+    if unknown == names and inner and (len(names) == 1 or any(resolve_labels(list(inner), classes))):
+        return "wrappers"
+    repeated = sorted(name for name, count in inner.items() if count > 1 and not is_split(name))
+    sets = [name for name in unknown if below[name] and (is_split(name) or name.lower() in _SETS)]
+    if len(sets) > 1 or (sets and len(repeated) > 1):
+        raise InputError(
+            f"The folders {examples(names)} look like separate sets of images, not like classes. "
+            f"Give one of them, such as {printable(sets[0])}, or move what is no split out of the way."
+        )
+    if unknown == names and len(repeated) > 1:
+        notes.append(
+            f"The folders {examples(names)} were taken for classes, although each has subfolders such as "
+            f"{examples(repeated)}. If those are the classes, list the files in a metadata.csv."
+        )
+    return "classes"
 
 
 def folder_entries(placed: list[Placed]) -> Iterator[Entry]:

@@ -3,7 +3,7 @@
 import struct
 import zlib
 
-from PIL import ExifTags, Image
+from PIL import ExifTags, Image, ImageFile
 
 from sluice.images.colour import is_srgb
 
@@ -92,7 +92,7 @@ def orientation(image: Image.Image) -> int | None:
     return int(value) if value in range(1, 9) else None
 
 
-def is_plain(image: Image.Image, data: bytes, chunks: Chunks) -> bool:
+def is_plain(image: ImageFile.ImageFile, data: bytes, chunks: Chunks) -> bool:
     """Tell whether a file, opened but not yet loaded, holds one opaque 8-bit sRGB picture and no other."""
     profile = image.info.get("icc_profile")
     if image.mode != "RGB" or image.has_transparency_data or (profile and not is_srgb(profile)):

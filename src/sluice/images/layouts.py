@@ -6,7 +6,7 @@ from sluice.errors import InputError
 from sluice.images.columns import MissingColumn, choose_columns, missing_column
 from sluice.images.config import InputConfig
 from sluice.images.entries import Entry, Source, examples
-from sluice.images.files import Folder
+from sluice.images.files import Folder, Refused
 from sluice.images.folders import Contents, Found, folder_entries, place
 from sluice.images.listed import Lookup, path_columns, table_entries
 from sluice.images.tables import PARQUET_SUFFIXES, open_table
@@ -31,14 +31,16 @@ class Layout:
 
     def of_folder(self, contents: Contents) -> Iterator[Entry]:
         """The batch is all that the folder holds."""
-        tables, strays = [], [*contents.others, *contents.archives]
+        tables: list[Found] = []
+        strays = [*contents.others, *contents.archives]
         for table in contents.tables:
             (tables if _may_label(table) else strays).append(table)
         used: list[Found] = []
         lacking: MissingColumn | None = None
         for table in tables:
             try:
-                for entry in self._rows(table, contents.images, alone=len(tables) == 1):
+                rows = self._rows(table, contents.images, alone=len(tables) == 1)
+                for entry in _unless_stray(table, rows) if contents.images else rows:
                     if used[-1:] != [table]:
                         _check_one_table(used, table)
                         used.append(table)
@@ -58,7 +60,7 @@ class Layout:
         self._note("Skipped, as neither images nor label tables", [stray.path for stray in strays])
 
     def _by_folder(self, contents: Contents, lacking: MissingColumn | None) -> Iterator[Entry]:
-        placed = place(contents.images, self.classes)
+        placed = place(contents.images, self.classes, self.source.notes)
         labels = {label for _, label, _ in placed if label is not None}
         # Beside one folder of images, a table that cannot be used is no stray: it was meant to label them.
         if lacking and (not placed or (self.labelled and len(labels) < 2 and not labels & set(self.classes))):
@@ -82,7 +84,7 @@ class Layout:
             columns = choose_columns(found.path, names, self.config)
             if columns.label is None:
                 # Hugging Face's metadata may add columns to images that their folders label.
-                placed = place(images, self.classes) if found.name.startswith("metadata.") else []
+                placed = place(images, self.classes, []) if found.name.startswith("metadata.") else []
                 if len({label for _, label, _ in placed}) > 1:
                     self._folder_labels = {id(image.file): label for run, label, _ in placed for image in run}
                 elif self.labelled:
@@ -94,6 +96,21 @@ class Layout:
     def _note(self, what: str, paths: list[str]) -> None:
         if paths:
             self.source.notes.append(f"{what}: {examples(paths)}.")
+
+
+def _unless_stray(table: Found, entries: Iterator[Entry]) -> Iterator[Entry]:
+    """A list of classes, such as `id,label`, has the columns of a label table, but names no image."""
+    unmatched = []
+    for entry in entries:
+        unmatched.append(entry)
+        if not isinstance(entry.content, Refused):
+            yield from unmatched
+            yield from entries
+            return
+    first = f" (the first is {unmatched[0].source[:200]!r})" if unmatched else ""
+    raise MissingColumn(
+        f"No row of {table.path} names a file in the batch{first}. Write the paths relative to the table."
+    )
 
 
 def _is_shard(table: Found) -> bool:

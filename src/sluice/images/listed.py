@@ -67,6 +67,8 @@ def _candidates(table: Found, path: str, plain: str) -> Iterator[str]:
         posixpath.join(*table.folders, folder, path) for folder in ("images", table.name.rpartition(".")[0])
     ]
     shortened = [posixpath.normpath(candidate) for candidate in beside]
+    if table.folders:  # As in annotations/labels.csv, whose paths start at the top.
+        shortened += map(posixpath.normpath, (path, f"images/{path}"))
     yield from shortened
     if not path.lower().endswith(IMAGE_SUFFIXES):
         yield from (stem + suffix for stem in (plain, *shortened) for suffix in IMAGE_SUFFIXES[:8])

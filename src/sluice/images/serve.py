@@ -85,7 +85,7 @@ def _unidentified(data: bytes) -> str:
     return "the file is not a JPEG, PNG, WebP, TIFF, BMP, GIF or PPM image, or its header is damaged"
 
 
-def _serve(image: Image.Image, data: bytes, working_size: int) -> Served:
+def _serve(image: ImageFile.ImageFile, data: bytes, working_size: int) -> Served:
     chunks: formats.Chunks = {}
     if image.format == "PNG":
         chunks = formats.png_chunks(data)

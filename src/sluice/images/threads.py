@@ -32,7 +32,7 @@ def ordered_map(function: Callable[[T], R], items: Iterable[T], threads: int) ->
         pending: deque[Future[R]] = deque()
         for item in items:
             pending.append(pool.submit(function, item))
-            if len(pending) > 2 * threads:
+            if len(pending) > 4 * threads:
                 yield pending.popleft().result()
         while pending:
             yield pending.popleft().result()

@@ -2,7 +2,7 @@
 
 import hashlib
 import io
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 
 import numpy as np
@@ -34,6 +34,7 @@ PARTITION_SCHEMA = pa.schema(
 )
 ROW_COLUMNS = [name for name in PARTITION_SCHEMA.names if name != "image"]
 _ORIGINALS_SCHEMA = pa.schema([("sha256", pa.string()), ("original", pa.binary())])
+_ROW_GROUP_BYTES = 2**20
 
 
 class PartitionReader:
@@ -101,7 +102,7 @@ def read_rows(store: Store, partitions: Sequence[Partition]) -> pa.Table:
 def write_partition(dataset: Dataset, rows: pa.Table, originals: Sequence[ObjectRef] = ()) -> Partition:
     rows = rows.select(PARTITION_SCHEMA.names)
     return Partition(
-        images=_write_with_images(dataset, rows, "image"),
+        images=_write_with_images(dataset, rows.schema, [rows]),
         originals=tuple(originals),
         first_row=rows["row"][0].as_py(),
         rows=rows.num_rows,
@@ -110,14 +111,22 @@ def write_partition(dataset: Dataset, rows: pa.Table, originals: Sequence[Object
 
 def write_originals(dataset: Dataset, originals: dict[str, bytes]) -> ObjectRef:
     """Store files as they arrived, by their hashes."""
-    return _write_with_images(dataset, table_of(list(originals.items()), _ORIGINALS_SCHEMA), "original")
+    files = list(originals.items())
+    # A row group for each large file: Arrow copies a group twice, and small copies stay in the cache.
+    step = max(1, _ROW_GROUP_BYTES * len(files) // sum(map(len, originals.values())))
+    groups = (table_of(files[at : at + step], _ORIGINALS_SCHEMA) for at in range(0, len(files), step))
+    return _write_with_images(dataset, _ORIGINALS_SCHEMA, groups)
 
 
-def _write_with_images(dataset: Dataset, table: pa.Table, images: str) -> ObjectRef:
+def _write_with_images(dataset: Dataset, schema: pa.Schema, groups: Iterable[pa.Table]) -> ObjectRef:
     """Images are compressed already, so their column is written as it is. `image_spans` needs that."""
     sink = io.BytesIO()
-    compression = {name: "none" if name == images else "zstd" for name in table.column_names}
-    pq.write_table(table, sink, compression=compression, use_dictionary=False, write_statistics=False)
+    compression = {field.name: "none" if field.type == pa.binary() else "zstd" for field in schema}
+    with pq.ParquetWriter(
+        sink, schema, compression=compression, use_dictionary=False, write_statistics=False
+    ) as writer:
+        for group in groups:
+            writer.write_table(group)
     return dataset.store.write(dataset.objects, sink.getvalue(), ".parquet")
 
 
