@@ -29,7 +29,13 @@ from sluice.flows.server import end_with_parent
 from sluice.flows.session import terminal_shows
 from sluice.settings import load_settings
 
-_PRELOAD = ["sluice.deployments.worker", "sluice.flows.inbox"]
+PRELOAD = [
+    "prefect.task_engine",
+    "sluice.deployments.worker",
+    "sluice.flows.inbox",
+    "sluice.model.backbone",
+    "sluice.store.s3",
+]
 _CANCEL_CHECK_SECONDS = 5
 _STOP_SECONDS = 20
 
@@ -38,8 +44,9 @@ _processes: Any = multiprocessing.get_context("spawn" if os.name == "nt" else "f
 
 class WarmWorker(ProcessWorker):
     @classmethod
-    def __dispatch_key__(cls) -> None:
+    def __dispatch_key__(cls) -> str:
         """Leave the type `process` to Prefect's own worker, which can serve the same pool."""
+        return "sluice-process"
 
     async def run(
         self,
@@ -110,13 +117,13 @@ async def _work() -> None:
     settings = load_settings()
     worker = WarmWorker(settings.work_pool, limit=settings.concurrent_runs, create_pool_if_not_found=False)
     if os.name != "nt":
-        _processes.set_forkserver_preload(_PRELOAD)
+        _processes.set_forkserver_preload(PRELOAD)
         warming = _processes.Process(target=int)
         await anyio.to_thread.run_sync(warming.start)  # It returns once the imports are done.
     await worker.start(printer=lambda _: None)
 
 
-if __name__ == "__main__":
+def main() -> None:
     end_with_parent()
     signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
     logging.getLogger("prefect.workers").setLevel(logging.WARNING)

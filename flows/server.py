@@ -21,13 +21,16 @@ _STOP_SECONDS = 30
 
 
 class Child:
-    """`python -m module`. Its standard input closes when this process ends: see `end_with_parent`."""
+    """A module's `main`, in a process of its own.
+
+    Its standard input closes when this process ends: see `end_with_parent`.
+    """
 
     def __init__(
         self, module: str, *arguments: str, env: Mapping[str, str], log: IO[bytes] | None = None
     ) -> None:
         self.process = subprocess.Popen(
-            [sys.executable, "-P", "-m", module, *arguments],
+            [sys.executable, "-P", "-c", f"import {module}; {module}.main()", *arguments],
             env={**os.environ, **env},
             stdin=subprocess.PIPE,
             stdout=log or sys.__stderr__,
@@ -117,19 +120,16 @@ def free_port() -> int:
         return int(probe.getsockname()[1])
 
 
-def _serve(app: str, host: str, port: int) -> None:
+def main() -> None:
     import uvicorn
 
+    app, host, port = sys.argv[1:]
     end_with_parent()
     uvicorn.run(
         app,
         factory=True,
         host=host,
-        port=port,
+        port=int(port),
         log_level="warning",
         timeout_graceful_shutdown=3,
     )
-
-
-if __name__ == "__main__":
-    _serve(sys.argv[1], sys.argv[2], int(sys.argv[3]))

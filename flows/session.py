@@ -164,7 +164,7 @@ def terminal_shows(keep: Callable[[logging.LogRecord], bool]) -> Iterator[None]:
     from prefect.logging.handlers import PrefectConsoleHandler
 
     def passes(record: logging.LogRecord) -> bool:
-        of_a_run = record.name.startswith(("prefect.flow_runs", "prefect.task_runs", "prefect.engine"))
+        of_a_run = record.name.startswith(("prefect.flow_runs", "prefect.task_run", "prefect.engine"))
         return not of_a_run or (not record.exc_info and keep(record))
 
     handlers = [each for each in logging.getLogger().handlers if isinstance(each, PrefectConsoleHandler)]

@@ -39,7 +39,7 @@ def spread(settings: Settings, *, gpu: bool) -> Iterator[Mapper]:
         from prefect_dask import DaskTaskRunner
     except ImportError as error:
         raise InputError(
-            "dask_scheduler is set, but Dask is not installed: install sluice-gate[dask]."
+            "dask_scheduler is set, but Dask is not installed: pip install prefect-dask"
         ) from error
     with ExitStack() as stack:
         runner = stack.enter_context(DaskTaskRunner(address=settings.dask_scheduler))

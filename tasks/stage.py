@@ -86,9 +86,14 @@ def metered() -> Iterator[Meter]:
         _meter.reset(token)
 
 
+def _current_meter() -> Meter:
+    # Dask pickles a task with the globals that it names, and a ContextVar cannot be pickled.
+    return _meter.get()
+
+
 def seconds() -> dict[str, float]:
     """Return the time that each stage of this run has taken so far."""
-    return dict(_meter.get().seconds)
+    return dict(_current_meter().seconds)
 
 
 def _store_may_recover(_task: Any, _task_run: Any, state: State) -> bool:
@@ -104,7 +109,7 @@ def stage(
     def decorate(work: Callable[Concatenate[Run, P], T]) -> Callable[Concatenate[Run, P], T]:
         @functools.wraps(work)
         def measured(run: Run, *args: P.args, **kwargs: P.kwargs) -> T:
-            with _meter.get().measuring(name, *percent):
+            with _current_meter().measuring(name, *percent):
                 return work(run, *args, **kwargs)
 
         return task(

@@ -16,6 +16,7 @@ import httpx
 from support.cli import Result
 from support.data import digits, write_parquet
 
+from sluice.deployments.worker import PRELOAD
 from sluice.store.dataset import Dataset
 from sluice.store.tables import read_table
 
@@ -31,7 +32,7 @@ class Forked:
     """Calls `target(*args)` in a process of its own, with this one's environment and working folder."""
 
     def __init__(self, target, *args):
-        _processes.set_forkserver_preload(["sluice.flows.inbox", "sluice.cli.app", "pytest", "httpx"])
+        _processes.set_forkserver_preload([*PRELOAD, "sluice.cli.app", "pytest", "httpx"])
         self._folder = tempfile.TemporaryDirectory()
         self.process = _processes.Process(
             target=_enter, args=(dict(os.environ), self._folder.name, pickle.dumps((target, args)))

@@ -116,6 +116,14 @@ def test_a_parameter_cannot_name_a_place_outside_the_inbox(inbox, name):
     assert inbox.find(name) is None
 
 
+def test_a_link_is_no_way_out_of_the_inbox(tmp_path):
+    inbox = Inbox(dataset(tmp_path / "store"))
+    arrive(inbox)
+    (tmp_path / "store/inbox/default/link").symlink_to(tmp_path / "store/inbox/default/b")
+    with pytest.raises(InputError, match="is a link"):
+        inbox.source(inbox.find("link"))
+
+
 def test_only_datasets_that_exist_have_an_inbox(location):
     store = dataset(location).store
     for key in ("datasets/a/current.json", "datasets/b/current.json", "datasets/c/x", "inbox/d/b/_SUCCESS"):

@@ -10,6 +10,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime, timedelta
+from pathlib import Path
 from typing import Any, Literal
 from urllib.parse import quote, unquote
 
@@ -83,7 +84,10 @@ class Inbox:
         return [batch_name(folder) for folder in self._store.folders(self._folder)]
 
     def source(self, arrival: Arrival) -> str:
-        return f"{self._store.url(self._batch_key(arrival.batch))}/"
+        location = self._store.url(self._batch_key(arrival.batch))
+        if Path(location).is_symlink():  # An uploader could point it at what only the worker may read.
+            raise InputError(f"{arrival.batch} is a link. Put the batch itself in the inbox.")
+        return f"{location}/"
 
     def find(self, batch: str) -> Arrival | None:
         """Return the arrival in a folder, or None while it has no marker."""
