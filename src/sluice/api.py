@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 def _cell(value: object) -> object:
     """Keep text that a spreadsheet would run as a formula as text."""
     if isinstance(value, list):
-        value = "; ".join(value)
+        value = " | ".join(value)
     if isinstance(value, str) and (
         value.startswith(("\t", "\r")) or value.lstrip().startswith(("=", "+", "-", "@"))
     ):

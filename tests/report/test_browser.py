@@ -9,6 +9,7 @@ from playwright.sync_api import expect, sync_playwright
 from report.fabricated import HOSTILE, fabricate, sha256
 
 from sluice.api import ScanResult
+from sluice.report.page import render
 from sluice.stages.overrule_selection import Selection
 from sluice.stages.report import publish
 
@@ -144,4 +145,16 @@ def test_the_report_works_in_a_notebook(browser, result, tmp_path):
     frame.locator("nav").get_by_text("Quarantine").click()
     frame.get_by_text("Tick all matching").click()
     assert len(saved_selection(page, frame, tmp_path / "selection.json")["images"]) == 60
+    page.close()
+
+
+def test_tick_all_leaves_out_holdout_copies_and_relabels_unknown_labels(browser, tmp_path):
+    plan = [("quarantined", "holdout-copy"), ("quarantined", "unknown-label")]
+    run, outcome = fabricate(tmp_path / "store", rows=2, plan=plan)
+    page = browser.new_page()
+    page.set_content(render(run.dataset, outcome))
+    expect(page.get_by_label("Row 0", exact=True)).to_be_disabled()
+    page.get_by_text("Tick all matching").click()
+    saved = saved_selection(page, page, tmp_path / "selection.json")
+    assert saved["images"] == [{"row": 1, "sha256": sha256(1), "label": "dog"}]
     page.close()

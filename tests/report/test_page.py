@@ -73,7 +73,7 @@ def test_approval_is_offered_only_for_what_can_be_waived(tmp_path):
     run, outcome = fabricate(tmp_path)
     assert f"sluice release {run.id} --waive trigger" in render(run.dataset, outcome)
     checks = [check.model_copy(update={"passed": False}) for check in outcome.checks]
-    assert "--waive" not in render(run.dataset, outcome.model_copy(update={"checks": checks}))
+    assert f"release {run.id}" not in render(run.dataset, outcome.model_copy(update={"checks": checks}))
 
 
 def test_report_command_finds_the_run_and_fetches_it(location, tmp_path, monkeypatch):

@@ -32,7 +32,8 @@ class Bars:
     def __call__(self, description: str, total: int | None) -> Iterator[Advance]:
         description = printable(description)
         if not self._console.is_interactive:
-            self._console.print(description if total is None else f"{description} ({total:,})")
+            if total != 0:
+                self._console.print(description if total is None else f"{description} ({total:,})")
             yield lambda steps: None
             return
         with self._lock:

@@ -101,8 +101,14 @@ def describe_outcome(dataset: Dataset, outcome: Outcome) -> Text:
     rows = [("Batch", f"{outcome.batch.name} (run {outcome.run_id})")]
     if counted := [f"{count:,} {action}" for action, count in data["counts"].items() if count]:
         rows.append(("Images", ", ".join(counted)))
-    rows += [("Alarm", alarm["message"]) for alarm in data["alarms"]]
-    rows += [("Failed", f"{check.name}: {check.message}") for check in outcome.checks if not check.passed]
+    rows += [
+        ("Alarm", alarm["message"]) for alarm in data["alarms"] if alarm["message"] not in outcome.reason
+    ]
+    rows += [
+        ("Failed", check.name if check.message in outcome.reason else f"{check.name}: {check.message}")
+        for check in outcome.checks
+        if not check.passed
+    ]
     rows += [("Note", text) for text in data["notes"]]
     if outcome.evaluation:
         rows.append(

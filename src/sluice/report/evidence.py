@@ -12,7 +12,7 @@ from markupsafe import Markup
 from sluice.defence.records import Picture, Screening
 from sluice.images.decode import to_pixels
 from sluice.records import Batch
-from sluice.report.pictures import Budget, Place, data_uri, difference, place_of, read_pixels
+from sluice.report.pictures import Budget, Place, data_uri, difference, is_tiny, place_of, read_pixels
 from sluice.report.rows import FINDING_NAMES, NAME_LENGTH, Rows, label_text
 from sluice.report.text import clip, plural
 from sluice.store.segments import read_members
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 _PAGE_BYTES = 2_000_000
 _READ_BYTES = 256_000_000
-_SIDE = 192
+_SIDE = 256
 _ALARMS = 40
 _ALARMS_WITH_PICTURES = 10
 _EXHIBITS_OF_AN_ALARM = 8
@@ -45,6 +45,8 @@ _PAIRED = {"collision": "Collides with", "holdout-copy": "Copy of", "conflicting
 class Tile:
     uri: Markup
     caption: str
+    tiny: bool
+    """So small that it is shown pixel by pixel."""
 
 
 @dataclass(frozen=True)
@@ -151,22 +153,25 @@ def evidence(dataset: Dataset, base: Manifest, batch: Batch, screening: Screenin
     pixels = dict(read_pixels(dataset.store, wanted, limit=_READ_BYTES))
     budget = Budget(_PAGE_BYTES)
 
-    def tiles(images: list[tuple[np.ndarray, str]]) -> list[Tile]:
-        made = [Tile(data_uri(image, _SIDE, exact=True), caption) for image, caption in images]
+    def tiles(images: list[tuple[np.ndarray, str]], *, exact: bool) -> list[Tile]:
+        made = [
+            Tile(data_uri(image, _SIDE, exact=exact or is_tiny(image)), caption, is_tiny(image))
+            for image, caption in images
+        ]
         return made if budget.take(sum(len(tile.uri) for tile in made)) else []
 
     for group in groups:
         group.pictures = tiles(
-            [(to_pixels(dataset.store.read(each.png)), each.caption) for each in group.stored]
+            [(to_pixels(dataset.store.read(each.png)), each.caption) for each in group.stored], exact=True
         )
         for position in group.positions:
             if not all(place in pixels for place, _ in places[position]):
                 continue
             images = [(pixels[place], caption) for place, caption in places[position]]
-            if rows.action[position] == "washed":
+            if washed := rows.action[position] == "washed":
                 removed, gain = difference(images[0][0], images[1][0])
                 images.append((removed, f"Difference \N{MULTIPLICATION SIGN}{gain}"))
-            if made := tiles(images):
+            if made := tiles(images, exact=washed):
                 label, suggested = rows["label"][position], rows["suggested_label"][position]
                 group.exhibits.append(
                     Exhibit(

@@ -22,9 +22,11 @@ function element(tag, properties, ...children) {
 }
 
 const needsLabel = (image) => image.findings.includes("unknown-label");
+// Nothing trains on the holdout, so `release` would refuse the whole selection.
+const barred = (image) => image.findings.includes("holdout-copy");
 
 function tick(image) {
-  if (!ticked.has(image)) ticked.set(image, needsLabel(image) ? image.suggested : null);
+  if (!ticked.has(image) && !barred(image)) ticked.set(image, needsLabel(image) ? image.suggested : null);
 }
 
 function labelChooser(image) {
@@ -41,6 +43,7 @@ function labelChooser(image) {
 
 function card(image) {
   const box = element("input", { type: "checkbox", checked: ticked.has(image), ariaLabel: `Row ${image.row}` });
+  box.disabled = barred(image);
   const picture = image.picture
     ? element("img", { src: image.picture, alt: "" })
     : element("div", { className: "blank" }, "no picture");

@@ -69,7 +69,7 @@ def gallery(store: Store, batch: Batch, rows: Rows, classes: Sequence[str]) -> d
             "label": label_text(rows["label"][position]),
             "suggested": index.get(rows["suggested_label"][position]),
             "findings": rows["findings"][position],
-            "reason": clip("; ".join(rows["reasons"][position]), _REASON_LENGTH),
+            "reason": clip(" ".join(rows["reasons"][position]), _REASON_LENGTH),
             "suspicion": round(float(rows.suspicion[position]), 4),
         }
         if not budget.take(len(script_json(image)) + 1):

@@ -68,7 +68,7 @@ def _screened(dataset: Dataset, outcome: Outcome, screening: Screening) -> dict[
         "by_source": charts.by_column(rows, "source_id") if any(rows["source_id"]) else [],
         "histograms": [histogram for histogram in histograms if histogram],
         "rejected": [
-            (rows["row"][i], clip(rows["source"][i] or "", NAME_LENGTH), "; ".join(rows["reasons"][i]))
+            (rows["row"][i], clip(rows["source"][i] or "", NAME_LENGTH), " ".join(rows["reasons"][i]))
             for i in rows.worst_first("rejected")[:_REJECTED]
         ],
         "listed": len(quarantine["images"]),

@@ -17,7 +17,7 @@ from sluice.store.partitions import PartitionReader
 Place = tuple[Partition, int]
 """A partition, and an offset in it."""
 
-_LOSSLESS_PIXELS = 64 * 64
+_TINY_SIDE = 64
 
 
 class Budget:
@@ -52,6 +52,10 @@ def read_pixels(store: Store, places: Iterable[Place], *, limit: int) -> Iterato
             yield from zip(group, PartitionReader(store, partition).pixels(offsets), strict=True)
 
 
+def is_tiny(pixels: np.ndarray) -> bool:
+    return max(pixels.shape[:2]) <= _TINY_SIDE
+
+
 def data_uri(pixels: np.ndarray, side: int, *, exact: bool = False) -> Markup:
     """Embed an image at no more than `side` pixels. `exact` keeps fine noise, which is then the evidence."""
     image = Image.fromarray(pixels)
@@ -60,7 +64,7 @@ def data_uri(pixels: np.ndarray, side: int, *, exact: bool = False) -> Markup:
     else:
         image.thumbnail((side, side), Image.Resampling.BILINEAR)
     buffer = io.BytesIO()
-    kind = "png" if exact and image.width * image.height <= _LOSSLESS_PIXELS else "jpeg"
+    kind = "png" if exact and is_tiny(pixels) else "jpeg"
     image.save(buffer, kind, quality=88 if exact else 80, subsampling=0, optimize=kind == "jpeg")
     return Markup(f"data:image/{kind};base64,{base64.b64encode(buffer.getvalue()).decode()}")
 
