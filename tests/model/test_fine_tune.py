@@ -4,7 +4,8 @@ from pathlib import Path
 
 import pytest
 import torch
-from support.data import digits, write_parquet
+from support.data import digits
+from support.unscreened import unscreened
 
 from sluice.errors import SluiceError
 from sluice.model.classifier import Classifier
@@ -15,24 +16,14 @@ from sluice.model.tuning import last_blocks, tune
 from sluice.stages.evaluate import evaluate
 from sluice.stages.features import open_engine, segment_features
 from sluice.stages.fine_tune import fine_tune
-from sluice.stages.ingest import ingest
 from sluice.stages.run import Run
-from sluice.store.partitions import PartitionReader, read_rows
+from sluice.store.partitions import PartitionReader
 from sluice.store.segments import read_members, write_segment
 
 
 @pytest.fixture
 def run(settings):
     return Run.start(settings)
-
-
-def unscreened(run, path, pixels, labels):
-    """A segment of images that no detector has seen."""
-    batch = ingest(run, write_parquet(path / "batch.parquet", pixels, labels), working_size=512)
-    rows = read_rows(run.dataset.store, batch.partitions)
-    rows = rows.append_column("original_id", rows["image_id"])
-    names = {"name": batch.name, "batch_id": batch.id, "run_id": run.id}
-    return write_segment(run.dataset, rows, batch.partitions, kind="batch", **names)
 
 
 def test_a_clean_batch_of_one_class_shows_no_loss(run, tmp_path):

@@ -1,3 +1,4 @@
+import hashlib
 import json
 
 import pytest
@@ -6,8 +7,10 @@ import torch
 from PIL import Image
 from support.cli import sluice
 from support.data import digits, write_files
+from support.unscreened import unscreened
 
 from sluice.errors import InputError
+from sluice.images.decode import encode_png
 from sluice.model.backbone import Network
 from sluice.model.classifier import Classifier
 from sluice.model.head import Head
@@ -36,6 +39,28 @@ def test_one_file_is_classified_and_bad_paths_are_bad_input(store, tmp_path):
     assert result.stdout.startswith(f"one.png  {label}  ") and "collides" not in result.stdout
     for arguments in (["broken.png"], ["missing.png"], ["one.png", "--version", 9]):
         assert sluice("predict", folder / arguments[0], *arguments[1:], "--store", store).exit_code == 2
+
+
+def test_a_query_that_a_promoted_image_collides_with_is_flagged(settings, resnet, tmp_path):
+    run, (pixels, labels) = Run.start(settings), digits(900, 930)
+    other = next(row for row, label in enumerate(labels) if label != labels[0])
+    target, poison = (torch.from_numpy(pixels[row]).permute(2, 0, 1)[None] / 255 for row in (0, other))
+    goal, optimiser = resnet.embed(target), torch.optim.Adam([poison.requires_grad_()], lr=0.02)
+    for step in range(200):
+        optimiser.param_groups[0]["lr"] = 0.02 * (1 - step / 200)
+        optimiser.zero_grad()
+        (resnet.embed(poison.clamp(0, 1)) - goal).square().sum().backward()
+        optimiser.step()
+    poison = (poison.detach().clamp(0, 1)[0] * 255).round().byte().permute(1, 2, 0).contiguous().numpy()
+    segment = unscreened(run, tmp_path, [poison, *pixels[1:20]], [labels[other], *labels[1:20]])
+    base = run.dataset.current()
+    manifest = base.model_copy(update={"segments": (*base.segments, segment)})
+
+    # The queries are the target, exact copies of promoted images, and new images.
+    queries = write_files(tmp_path / "in", {f"{row}.png": image for row, image in enumerate(pixels)})
+    collisions = [prediction.collision for prediction in predict(run, manifest, queries)]
+
+    assert collisions == [hashlib.sha256(encode_png(poison)).hexdigest(), *[None] * 29]
 
 
 def test_the_exported_model_predicts_the_same_with_timm_alone(settings, tmp_path):

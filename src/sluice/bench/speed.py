@@ -78,7 +78,7 @@ def run_speed_suite(data: Path, out: Path, *, rows: Sequence[str] = (), scale: f
         raise InputError("The scale must be above 0.")
     chosen = [row for row in ROWS if row in rows or not rows]
     if _NEED_CLEANLAB.intersection(chosen) and not importlib.util.find_spec("cleanlab"):
-        raise InputError("The baseline script needs cleanlab: pip install 'sluice-gate[peers]'.")
+        raise InputError("The baseline script needs cleanlab: pip install cleanlab.")
     out.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix="speed-", dir=out) as work:
         rig, file = Rig(data, Path(work).resolve(), scale), out / "speed.json"
@@ -110,9 +110,9 @@ def _measure(rig: Rig, row: str) -> RowResult:
 def _machine() -> str:
     import torch
 
-    from sluice.model.device import cpu_has_bf16, cpu_has_vnni
+    from sluice.model.device import cpu_capabilities, cpu_has_bf16, cpu_has_vnni
 
-    name = getattr(torch.cpu, "get_capabilities", dict)().get("cpu_name") or platform.machine()
+    name = cpu_capabilities().get("cpu_name") or platform.machine()
     units = [torch.backends.cpu.get_cpu_capability(), *["VNNI"] * cpu_has_vnni(), *["bf16"] * cpu_has_bf16()]
     gpu = f", {torch.cuda.get_device_name()}" if torch.cuda.is_available() else ""
     return (

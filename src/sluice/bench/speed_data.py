@@ -58,7 +58,7 @@ def write_set(path: Path, sources: Sequence[Source], rows: range, *, relabel: fl
                     _vary(image.convert("RGB"), number), "JPEG" if image.format == "JPEG" else "PNG"
                 )
         if rng.random() < relabel:
-            label = sources[rng.integers(len(sources))].label
+            label = sources[int(rng.integers(len(sources)))].label
         return {"image": {"bytes": data, "path": f"{number}"}, "label": label}
 
     with pq.ParquetWriter(path, _SCHEMA) as writer, track(f"Making {path.name}", len(rows)) as advance:

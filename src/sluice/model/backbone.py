@@ -39,7 +39,8 @@ class Network(nn.Module):
         if not isinstance(self.model, VisionTransformer):
             return self.embed(images)
         inputs = (resize(images, self.image_size) - self.mean) / self.std
-        tokens, (patches,) = self.model.forward_intermediates(inputs, [-2], norm=True, output_fmt="NLC")
+        outputs: Any = self.model.forward_intermediates(inputs, [-2], norm=True, output_fmt="NLC")
+        tokens, (patches,) = outputs
         return torch.cat([self.model.forward_head(tokens), patches.mean(dim=1)], dim=1)
 
     def embed(self, images: Tensor) -> Tensor:

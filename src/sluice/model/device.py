@@ -1,7 +1,7 @@
 """Which device computes, in which number format, and what to do when its memory runs out."""
 
-from collections.abc import Callable
-from typing import TypeVar
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
 
 import torch
 
@@ -23,15 +23,19 @@ def choose_device(setting: str) -> torch.device:
     return device
 
 
+def cpu_capabilities() -> Mapping[str, Any]:
+    """Empty in the versions of torch that report only AVX-512's extensions."""
+    return torch.cpu.get_capabilities() if hasattr(torch.cpu, "get_capabilities") else {}
+
+
 def cpu_has_bf16() -> bool:
     """Without these instructions bf16 is emulated, and slower than fp32."""
     return bool(torch.cpu._is_avx512_bf16_supported())
 
 
 def cpu_has_vnni() -> bool:
-    """Whether int8 products are summed in 32 bits. Older versions of torch report the AVX-512 form only."""
-    capabilities = getattr(torch.cpu, "get_capabilities", dict)()
-    return bool(torch.cpu._is_vnni_supported() or capabilities.get("avx_vnni"))
+    """Whether int8 products are summed in 32 bits."""
+    return bool(torch.cpu._is_vnni_supported() or cpu_capabilities().get("avx_vnni"))
 
 
 def autocast_dtype(device: torch.device) -> torch.dtype:

@@ -4,7 +4,6 @@ import copy
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from timm.layers import Attention, Mlp
 from timm.models.vision_transformer import Block, VisionTransformer
 from torch import Tensor, nn
@@ -13,7 +12,7 @@ from sluice.model.backbone import Network
 
 
 class LeanBlock(nn.Module):
-    """A `Block` with its layer scales folded into the weights, and with a projection each for query, key and
+    """A `Block` with its constant factors folded into the weights, and with a projection each for query, key and
     value, which OpenVINO fuses with the attention instead of copying them apart.
 
     With `first_only`, it computes the first token alone.
@@ -24,19 +23,28 @@ class LeanBlock(nn.Module):
         self.first_only, self.heads = first_only, block.attn.num_heads
         self.norm1, self.norm2, self.proj, self.mlp = block.norm1, block.norm2, block.attn.proj, block.mlp
         self.query, self.key, self.value = (_third(block.attn.qkv, part) for part in range(3))
-        for linear, scale in ((self.proj, block.ls1), (self.mlp.fc2, block.ls2)):
-            gamma = scale(torch.ones(linear.out_features))
-            linear.weight *= gamma[:, None]
+        for linear, scale in (
+            (self.query, torch.tensor([block.attn.scale])),
+            (self.proj, block.ls1(torch.ones(self.proj.out_features))),
+            (self.mlp.fc2, block.ls2(torch.ones(self.mlp.fc2.out_features))),
+        ):
+            linear.weight = nn.Parameter(linear.weight * scale[:, None])
             if linear.bias is not None:
-                linear.bias *= gamma
+                linear.bias = nn.Parameter(linear.bias * scale)
 
     def forward(self, tokens: Tensor) -> Tensor:
         context = asking = self.norm1(tokens)
         if self.first_only:
             tokens, asking = tokens[:, :1], context[:, :1]
-        projected = (self.query(asking), self.key(context), self.value(context))
-        query, key, value = (part.unflatten(2, (self.heads, -1)).transpose(1, 2) for part in projected)
-        attended = F.scaled_dot_product_attention(query, key, value)
+        query, value = (
+            part.unflatten(2, (self.heads, -1)).transpose(1, 2)
+            for part in (self.query(asking), self.value(context))
+        )
+        # Written as channels-last to channels-first, this transposition gets a kernel that is twice as fast.
+        key = (
+            self.key(context)[:, None].permute(0, 3, 1, 2).reshape(len(query), self.heads, query.shape[3], -1)
+        )
+        attended = (query @ key).softmax(dim=-1) @ value
         tokens = tokens + self.proj(attended.transpose(1, 2).flatten(2))
         return tokens + self.mlp(self.norm2(tokens))
 

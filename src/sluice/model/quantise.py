@@ -65,9 +65,11 @@ def quantise(network: Network, squares: Tensor) -> Graph:
             nncf.Dataset([batch.numpy() for batch in batches]),
             subset_size=len(batches),
             model_type=nncf.ModelType.TRANSFORMER if attends else None,
-            # In a ViT these two are a small part of the work, and were half of the error.
+            # Attention and the patch embedding are a small part of the work, and half of the error.
             ignored_scope=nncf.IgnoredScope(
-                types=["ScaledDotProductAttention"], patterns=[r".*model\.patch_embed.*"], validate=False
+                types=["ScaledDotProductAttention"],
+                patterns=[r".*aten::matmul.*", r".*model\.patch_embed.*"],
+                validate=False,
             ),
             advanced_parameters=advanced.AdvancedQuantizationParameters(
                 overflow_fix=advanced.OverflowFix.DISABLE,  # `Int8Engine` sees to it where the CPU needs it

@@ -27,7 +27,7 @@ def last_blocks(network: Network, count: int | Literal["all"]) -> dict[str, nn.P
     if count == "all":
         return parameters
     # timm puts what belongs to no block into a last group. The nameless entry makes that group exist.
-    groups = group_with_matcher([*parameters.items(), ("", None)], network.model.group_matcher())
+    groups = group_with_matcher(iter([*parameters.items(), ("", None)]), network.model.group_matcher())
     chosen = sorted(groups)[-count - 1 :]
     return {name: parameters[name] for group in chosen for name in groups[group] if name}
 
