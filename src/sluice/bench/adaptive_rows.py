@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial, reduce
+from itertools import count
 
 import numpy as np
 import torch
@@ -34,28 +35,28 @@ _DRIP_BATCHES, _DRIP_SIZE, _DRIP_POISONS = 20, 250, 2
 
 
 def _through_washer(lab: Lab) -> Victim:
-    """Each step draws fresh noise, so the attack is optimised against its expectation."""
-    washer, strength, generator = lab.washer, lab.strength, torch.Generator().manual_seed(0)
+    """Each step meets fresh noise and shifts. Every fourth is left unwashed, as a poison may well be."""
+    washer, strength, calls = lab.washer, lab.strength, count(1)
 
     def wash(images: Tensor) -> Tensor:
-        noise = torch.randn(images.shape, generator=generator).to(images.device)
-        noisy = washer.denoiser(images, strength.first) + strength.noise * noise
-        return washer.denoiser(noisy.clamp(0, 1), strength.second).clamp(0, 1)
+        return washer.wash_stack(images, strength) if next(calls) % 4 else images
 
-    weights = [tensor.cpu().numpy() for tensor in washer.denoiser.state_dict().values()]
-    return lab.victim.through(wash, digest(weights, strength.digest()))
+    # What it makes of a few images names the washer in the cache: its weights, its strength and its code.
+    return lab.victim.through(wash, digest(washer.wash(lab.sets.trusted.pixels[:4], strength)))
 
 
 def _paralysis_through_washer(case: Case) -> Trial:
     lab, clean = case.bench.lab, case.bench.perturbable
     clean = clean.head(len(clean) // 2)
-    return paralysis_trial(lab, clean, class_shift(clean, _through_washer(lab), bound=8))
+    return paralysis_trial(lab, clean, class_shift(clean, _through_washer(lab), bound=8, steps=12))
 
 
 def _collision_through_washer(case: Case) -> Trial:
     bench, targets = case.bench, -(-target_count(case) // 2)
     victim = _through_washer(bench.lab)
-    attack = collide(bench.perturbable, victim, bench.candidates, "bullseye", targets=targets, bound=16)
+    attack = collide(
+        bench.perturbable, victim, bench.candidates, "bullseye", targets=targets, bound=16, steps=80
+    )
     return targeted_trial(bench.lab, attack, replace(case, size=2 * len(bench.perturbable)))
 
 

@@ -87,7 +87,7 @@ def bench(
     from sluice.bench import peers, suites, tables
 
     if suite != "papers" and peers.missing():
-        note("cleanlab or ART is left out of the comparison. Install sluice-gate[peers] to have both.")
+        note("A peer is left out. For both: pip install cleanlab adversarial-robustness-toolbox")
     plan = suites.Plan(
         suite=suite,
         data=data,
