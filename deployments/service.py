@@ -2,12 +2,14 @@
 
 import ipaddress
 import logging
+import secrets
 import socket
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
 
+from prefect.client.orchestration import get_client
 from prefect.settings import get_current_settings
 
 from sluice.deployments.definitions import deploy, require_pool, sweep_schedule
@@ -42,16 +44,21 @@ def serve(settings: Settings, ready: Callable[[Addresses], None], *, worker: boo
         env["SLUICE_DATASET"] = settings.dataset
 
     with ExitStack() as stack:
-        server = None
+        server = ui = None
         if own_server:
             # With a relative address the UI reaches the API under whatever name the browser used.
-            server_env = env | {"PREFECT_SERVER_UI_API_URL": "/api"}
+            server_env = env | {
+                "PREFECT_SERVER_UI_API_URL": "/api",
+                "PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT": "false",
+            }
             server = Server(settings.host, settings.port, server_env, "sluice.deployments.reports:create_app")
             stack.callback(server.stop)
             with track("Starting the Prefect server"):
                 server.start()
             stack.enter_context(reporting_to(server))
-            env["SLUICE_REPORT_URL"] = settings.report_url or f"{server.url}/reports"
+            everywhere = settings.host in ("0.0.0.0", "::")
+            ui = f"http://{socket.gethostname()}:{settings.port}" if everywhere else server.url
+            env["SLUICE_REPORT_URL"] = settings.report_url or f"{ui}/reports"
         require_server()
         require_pool(settings.work_pool, create=worker)
         if apply:
@@ -62,13 +69,16 @@ def serve(settings: Settings, ready: Callable[[Addresses], None], *, worker: boo
             {"PREFECT_WORKER_QUERY_SECONDS": "2"} | prefect.to_environment_variables(exclude_unset=True) | env
         )
         stack.callback(keeper.stop)
+        if worker:
+            with track("Starting the worker"):
+                keeper.start(settings.work_pool)
         watcher = Watcher(settings)
         notifications = None
         if settings.notify_port:
             token = settings.notify_token.get_secret_value() if settings.notify_token else None
             stack.enter_context(listening(settings.host, settings.notify_port, token, watcher.notified))
             notifications = f"http://{settings.host}:{settings.notify_port}/"
-        ui = server.url if server else public(prefect.ui_url or "")
+        ui = ui or public(prefect.ui_url or "")
         inboxes = [inbox.url for inbox in watched(settings)]
         ready(Addresses(ui, public(prefect.api.url or ""), inboxes, notifications))
 
@@ -88,16 +98,30 @@ class _Keeper:
 
     def __init__(self, env: dict[str, str]) -> None:
         self._env = env
+        self._name = f"sluice-{socket.gethostname()}-{secrets.token_hex(3)}"
         self._worker: Child | None = None
         self._next_start = 0.0
 
+    def start(self, pool: str) -> None:
+        """Return once the worker has its imports done and has reported to the server."""
+        self.keep_alive()
+        with get_client(sync_client=True) as client:
+            while all(each.name != self._name for each in client.read_workers_for_work_pool(pool)):
+                if not self._alive:
+                    raise SluiceError("The worker did not start. Its error is above.")
+                time.sleep(0.5)
+
+    @property
+    def _alive(self) -> bool:
+        return self._worker is not None and self._worker.process.poll() is None
+
     def keep_alive(self) -> None:
-        if (self._worker and self._worker.process.poll() is None) or time.monotonic() < self._next_start:
+        if self._alive or time.monotonic() < self._next_start:
             return
         if self._worker:
             logger.warning("The worker ended with %s. Starting another.", self._worker.process.returncode)
             self._worker.stop()
-        self._worker = Child("sluice.deployments.worker", env=self._env)
+        self._worker = Child("sluice.deployments.worker", self._name, env=self._env)
         self._next_start = time.monotonic() + _RESTART_SECONDS
 
     def stop(self) -> None:

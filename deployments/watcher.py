@@ -3,7 +3,8 @@
 import logging
 import threading
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import cache, partial
 from uuid import NAMESPACE_URL, uuid5
 
 from prefect.events import emit_event
@@ -45,6 +46,7 @@ class Watcher:
         self._look((inbox, batch) for inbox in watched(self._settings) if inbox.dataset.name == dataset)
 
     def _look(self, folders: Iterable[tuple[Inbox, str]]) -> None:
+        waiting = cache(partial(queued, self._settings.work_pool))  # asked at most once, and only if needed
         for inbox, batch in folders:
             key = (inbox.dataset.name, batch)
             try:
@@ -58,9 +60,9 @@ class Watcher:
                     self._settled[key] = None
                     self._announced.pop(key, None)
                 elif arrival and arrival.ready:
-                    self._announce(arrival)
+                    self._announce(arrival, waiting)
 
-    def _announce(self, arrival: Arrival) -> None:
+    def _announce(self, arrival: Arrival, waiting: Callable[[], set[tuple[str, str]]]) -> None:
         key, now = (arrival.dataset, arrival.batch), time.monotonic()
         attempt = f"{arrival.id}/{len(arrival.runs)}"
         last_attempt, when, repeats = self._announced.get(key, ("", now, 0))
@@ -68,7 +70,7 @@ class Watcher:
             repeats = 0
         elif now - when < _REPEAT_SECONDS:
             return
-        elif key in queued(self._settings.work_pool):
+        elif key in waiting():
             self._announced[key] = (attempt, now, repeats)
             return
         self._announced[key] = (attempt, now, repeats + 1)

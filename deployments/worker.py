@@ -8,6 +8,7 @@ import logging
 import multiprocessing
 import os
 import signal
+import sys
 import threading
 from contextlib import suppress
 from typing import Any
@@ -115,7 +116,9 @@ def _is_news(record: logging.LogRecord) -> bool:
 
 async def _work() -> None:
     settings = load_settings()
-    worker = WarmWorker(settings.work_pool, limit=settings.concurrent_runs, create_pool_if_not_found=False)
+    worker = WarmWorker(
+        settings.work_pool, name=sys.argv[1], limit=settings.concurrent_runs, create_pool_if_not_found=False
+    )
     if os.name != "nt":
         _processes.set_forkserver_preload(PRELOAD)
         warming = _processes.Process(target=int)

@@ -82,7 +82,7 @@ def sweep() -> State:
     aside = [each for each in arrivals if each.status == "set-aside"]
     if aside:
         rows = ([plain(each.dataset), plain(each.batch), plain(each.message)] for each in aside[:_LISTED])
-        create_markdown_artifact(table(["Dataset", "Batch", "Error"], rows), description="Set aside")
+        create_markdown_artifact(table(["Dataset", "Batch", "Error"], rows), key="set-aside")
     return Completed(
         message=f"Arrivals: {len(arrivals)}. Started now: {len(missed)}. Set aside: {len(aside)}."
     )

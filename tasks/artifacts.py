@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow.compute as pc
 from PIL import Image, ImageOps
 
+from sluice.defence.records import Screening
 from sluice.report.summary import headline
 from sluice.report.text import clip
 from sluice.stages.run import Outcome
@@ -29,8 +30,13 @@ def table(headers: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     return "\n".join(f"| {' | '.join(cells)} |" for cells in (headers, ["---"] * len(headers), *rows))
 
 
-def decision_markdown(outcome: Outcome) -> str:
+def summary_markdown(store: Store, outcome: Outcome, report: str) -> str:
     parts = [f"## {headline(outcome)}", plain(outcome.reason)]
+    command = f"`sluice report {outcome.run_id} --dataset {outcome.dataset}`"
+    if report.startswith(("http://", "https://")):
+        parts.append(f"[Open the report](<{report}>), or run {command}.")
+    else:  # A browser follows no link from a web page to a file or to s3://.
+        parts.append(f"Open the report with {command}. It is at {plain(report)}")
     if screening := outcome.screening:
         parts.append(table(list(screening.counts), [[f"{count:,}" for count in screening.counts.values()]]))
         parts += [f"**Alarm ({alarm.kind}).** {plain(alarm.message)}" for alarm in screening.alarms]
@@ -39,19 +45,18 @@ def decision_markdown(outcome: Outcome) -> str:
             f"Accuracy on the holdout: {evaluation.accuracy_before:.1%} now, "
             f"{evaluation.accuracy_after:.1%} with this batch."
         )
-    parts.append(f"Review it with `sluice report {outcome.run_id} --dataset {outcome.dataset}`.")
+    if screening and screening.counts.get("quarantined"):
+        parts += ["### The worst suspects", _suspects(store, screening)]
     return "\n\n".join(parts)
 
 
-def suspects_markdown(store: Store, outcome: Outcome) -> str | None:
-    if outcome.screening is None or not outcome.screening.counts.get("quarantined"):
-        return None
+def _suspects(store: Store, screening: Screening) -> str:
     columns = ["source", "label", "action", "reasons", "suspicion", "partition", "offset"]
-    verdicts = read_table(store, outcome.screening.verdicts, columns)
+    verdicts = read_table(store, screening.verdicts, columns)
     quarantined = verdicts.filter(pc.field("action") == "quarantined")
     worst = quarantined.sort_by([("suspicion", "descending")]).slice(0, _SUSPECTS).to_pylist()
     places = [(row["partition"], row["offset"]) for row in worst]
-    images = segment_pixels(store, outcome.screening.survivors.partitions, places)
+    images = segment_pixels(store, screening.survivors.partitions, places)
     return table(
         ["Image", "File", "Label", "Why"],
         (

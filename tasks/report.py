@@ -1,13 +1,13 @@
-"""The last task of a run: the report, the artifacts in the UI, and the events."""
+"""The last task of a run: the report, the summary in the UI, and the events."""
 
-from prefect.artifacts import create_link_artifact, create_markdown_artifact
+from prefect.artifacts import create_markdown_artifact
 
-from sluice.report.summary import REPORT_NAME
+from sluice.report.summary import REPORT_NAME, headline
 from sluice.stages.promote import record_block
 from sluice.stages.report import publish
 from sluice.stages.run import Outcome, Run
 from sluice.store.manifest import Manifest
-from sluice.tasks.artifacts import decision_markdown, suspects_markdown
+from sluice.tasks.artifacts import summary_markdown
 from sluice.tasks.events import announce
 from sluice.tasks.stage import seconds, stage
 
@@ -26,10 +26,8 @@ def report(run: Run, base: Manifest, outcome: Outcome, dry_run: bool) -> Outcome
     key = dataset.run_key(outcome.run_id, REPORT_NAME)
     web = run.settings.report_url
     link = f"{web.rstrip('/')}/{key}" if web else dataset.store.url(key)
-    create_markdown_artifact(decision_markdown(outcome), description="Decision")
-    if suspects := suspects_markdown(dataset.store, outcome):
-        create_markdown_artifact(suspects, description="Worst suspects")
-    create_link_artifact(link, "Open the report", description="Report")
+    markdown = summary_markdown(dataset.store, outcome, link)
+    create_markdown_artifact(markdown, key="summary", description=headline(outcome))
 
     if not dry_run:
         _announce(run, outcome, link)

@@ -31,7 +31,7 @@ class Meter:
         self.last_task: UUID | None = None
         self._context = copy_context()  # Stages also advance from threads of their own.
         self._lock = threading.Lock()
-        self._artifact = create_progress_artifact(0, description="Starting")
+        self._artifact = create_progress_artifact(0, key="progress", description="Starting")
         self._percent = 0.0
         self._updated = time.monotonic()
 

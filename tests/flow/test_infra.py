@@ -70,7 +70,6 @@ def test_a_bucket_notification_starts_a_run_of_what_prefect_deploy_made(api, buc
         "SLUICE_NOTIFY_TOKEN": bucket.secrets["NOTIFY_TOKEN"],
     }
     with serving(tmp_path / "serve.log", env, "--store", "s3://sluice", "--no-deploy"):
-        eventually(lambda: api.post("/work_pools/sluice/workers/filter"), "the worker")
         bucket.drop("vendor a+b é", batch(tmp_path, 17))
         eventually(lambda: "Promoted" in api.states("default/vendor a+b é"), "the run")
 

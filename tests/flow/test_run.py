@@ -42,11 +42,11 @@ def test_a_batch_is_tried_then_promoted_then_unchanged(api, store, tmp_path):
     assert api.states("default/batch-0.parquet") == ["WouldPromote", "Promoted", "Unchanged"]
     promoted = api.flow_runs("default/batch-0.parquet")[1]
     eventually(lambda: [each["name"] for each in api.of_run("task_runs", promoted)] == STAGES, "the stages")
-    artifacts = {each["description"]: each["data"] for each in api.of_run("artifacts", promoted)}
-    assert artifacts["Finished"] == 100
-    assert "Promoted as version 2" in artifacts["Decision"]
-    assert "data:image/jpeg;base64," in artifacts["Worst suspects"]
-    assert results[1].json["report"] in artifacts["Report"]
+    artifacts = {each["key"]: each["data"] for each in api.of_run("artifacts", promoted)}
+    assert artifacts["progress"] == 100
+    assert "Promoted as version 2" in artifacts["summary"]
+    assert "data:image/jpeg;base64," in artifacts["summary"]
+    assert results[1].json["run"] in artifacts["summary"]
 
 
 def test_a_blocked_batch_tells_the_webhook_and_leaks_no_secret(api, s3_store, tmp_path, monkeypatch):

@@ -1,11 +1,13 @@
 """`sluice run`."""
 
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from sluice.cli import options
 from sluice.cli.output import show_outcome
+from sluice.errors import InputError
 from sluice.settings import load_settings
 
 
@@ -39,7 +41,10 @@ def run(
     from sluice.store.dataset import Dataset
 
     target = Dataset.open(settings.store, settings.dataset)
-    target.current()  # A missing dataset is reported before anything slow starts.
+    # A missing dataset or a mistyped path is reported before anything slow starts.
+    target.current()
+    if "://" not in batch and not Path(batch).expanduser().exists():
+        raise InputError(f"Cannot read {batch}: No such file or directory.")
 
     with connected():
         # torch and Great Expectations load while a temporary server starts.

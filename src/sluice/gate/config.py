@@ -1,6 +1,8 @@
 """Settings of unattended operation."""
 
-from pydantic import BaseModel, Field, SecretStr
+from typing import Self
+
+from pydantic import BaseModel, Field, SecretStr, model_validator
 
 
 class ServeConfig(BaseModel):
@@ -25,3 +27,10 @@ class ServeConfig(BaseModel):
     report_url: str | None = Field(None, description="A web address of the store's root, for links in the UI")
     gpu_slots: int = Field(1, ge=1, description="Tasks that may use one GPU at a time")
     dask_scheduler: str | None = Field(None, description="Address of a Dask scheduler for per-partition work")
+
+    @model_validator(mode="after")
+    def _webhook_is_a_web_address(self) -> Self:
+        # Not a field's validator, whose error would repeat the value.
+        if self.webhook_url and not self.webhook_url.get_secret_value().startswith(("http://", "https://")):
+            raise ValueError("webhook_url must start with https:// or http://")
+        return self
