@@ -21,6 +21,7 @@ def fingerprints(thumbnails: Tensor) -> Tensor:
     """Return unit vectors of the coarse shapes and colours of byte thumbnails, whatever their exposure."""
     basis = dct_matrix(thumbnails.shape[-1])[:_FREQUENCIES]
     spectra = torch.einsum("oc,ncuv->nouv", opponent_colours(), basis @ (thumbnails / 255) @ basis.T)
+    spectra[:, 1:, _INDEXED:] = spectra[:, 1:, :, _INDEXED:] = 0  # JPEG keeps little fine colour
     brightness = spectra[:, 0, 0, 0].clone()
     spectra[:, 0, 0, 0] = 0
     flat = spectra.flatten(1).norm(dim=1) < _FAINT

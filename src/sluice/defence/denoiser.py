@@ -23,7 +23,7 @@ class Denoiser(nn.Module):
         self.encode = nn.Conv2d(13, _WIDTH, 3, padding=1)
         self.blocks = nn.ModuleList(nn.Conv2d(_WIDTH, _WIDTH, 3, padding=1) for _ in range(_BLOCKS))
         self.decode = nn.Conv2d(_WIDTH, 12, 3, padding=1)
-        self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.to(memory_format=torch.channels_last)
 
     def forward(self, images: Tensor, level: Tensor | float) -> Tensor:
         height, width = images.shape[-2:]

@@ -12,18 +12,22 @@ from sluice.defence.tensors import as_bytes, at_least, resized
 
 SIDE = 32
 SPOT = 5
+LARGE_VIEWS = ("corners", "ends", "grain")
 _FINE_SIDE = 128
 
 
 def cut_marks(images: Tensor, *, large: bool) -> dict[str, Tensor]:
     """Return each view of a stack of images as (N, 3, S, S) bytes.
 
-    A thumbnail loses small and fine patterns, so a dataset of `large` images gets two more views.
+    A thumbnail loses small and fine patterns, so a dataset of `large` images gets more views.
     """
     images = at_least(images, SIDE // 2)
     marks = {"thumbnail": resized(images, (SIDE, SIDE)), "texture": _texture(images), "spot": _spot(images)}
     if large:
-        marks |= {"corners": _corners(images), "grain": _grain(images)}
+        # A pattern in a corner may have a size in pixels, or one in proportion to an image of any shape.
+        scale = 2 * SIDE / min(images.shape[2:])
+        evenly = resized(images, [min(8 * SIDE, round(side * scale)) for side in images.shape[2:]])
+        marks |= {"corners": _corners(images), "ends": _corners(evenly), "grain": _grain(images)}
     return {name: as_bytes(mark) for name, mark in marks.items()}
 
 
@@ -56,7 +60,7 @@ def _spot(images: Tensor) -> Tensor:
 
 
 def _corners(images: Tensor) -> Tensor:
-    """Join the four corners at full resolution."""
+    """Join the four corners."""
     half = SIDE // 2
     rows = torch.cat([images[:, :, :half], images[:, :, -half:]], dim=2)
     return torch.cat([rows[..., :half], rows[..., -half:]], dim=3)

@@ -15,8 +15,8 @@ from torch import Tensor
 
 from sluice.defence.statistics import require_finite
 
-# Keeping a wrong label counts one and a half times as much as removing a good image.
-REMOVE_ABOVE = 0.4
+# Keeping a wrong label counts twice as much as removing a good image.
+REMOVE_ABOVE = 1 / 3
 
 _OFFSETS = torch.tensor(
     [-8, -6, -4, -3, -2, -1, -0.5, 0, 0.5, 1, 2, 3, 4, 6, 8]

@@ -91,31 +91,38 @@ class _Matches:
                 return False
         return True
 
-    @property
+    @cached_property
     def strength(self) -> float:
         natural = self.trusted_own if len(self.trusted_own) >= _MIN_REFERENCE else self.elsewhere
         if self.stands_apart:
             return float((self.own / self.ceiling - 1).relu().sum()) + 1
         return float((self.own > natural.quantile(0.9)).float().mean())
 
-    def carriers(self) -> Tensor:
+    @property
+    def cut(self) -> float:
         """Reach down to where the clear carriers' spread ends, but not into the bulk of natural images."""
         natural = self.trusted_own if len(self.trusted_own) >= _MIN_REFERENCE else self.elsewhere
         clear = self.own[self.own > (self.ceiling if self.stands_apart else self.elsewhere.quantile(0.98))]
         lowest = float(clear.median() - 3 * clear.std())
         floor = float(natural.quantile(1 - min(0.12, 0.5 * len(clear) / len(self.own))))
-        return self.own > min(max(lowest, floor), self.ceiling)
+        return min(max(lowest, floor, 1.0), self.ceiling)
 
 
-def find_triggers(batch: Marked, trusted: Marked, copies: Tensor) -> tuple[list[Trigger], Tensor]:
-    """Return the triggers, and each image's match with the likeliest pattern of its label.
+@dataclass(frozen=True)
+class Search:
+    """Scores are matches with the likeliest pattern of an image's label, as shares of the cut-off for it."""
 
-    Images with the same number in `copies` show the same picture, which is no evidence of a pattern.
-    """
-    scores = torch.zeros(len(batch.labels))
+    triggers: list[Trigger]
+    scores: Tensor
+    trusted_scores: Tensor
+
+
+def find_triggers(batch: Marked, trusted: Marked, copies: Tensor) -> Search:
+    """Images with the same number in `copies` show the same picture, which is no evidence of a pattern."""
+    scores, trusted_scores = (torch.full(each.labels.shape, torch.nan) for each in (batch, trusted))
     labels = [label for label, count in enumerate(batch.labels.bincount().tolist()) if count >= MIN_IMAGES]
     if not labels:
-        return [], scores
+        return Search([], scores, trusted_scores)
     order = torch.randperm(len(batch.labels), generator=torch.Generator().manual_seed(0))
     sample = order[:_MAX_OTHERS]
     views: dict[str, View] = {
@@ -141,16 +148,21 @@ def find_triggers(batch: Marked, trusted: Marked, copies: Tensor) -> tuple[list[
             ]
             found = [each for each in tried if each.stands_apart or each.is_widespread(alpha)]
             best = max(found or tried, key=lambda each: each.strength)
-            scores[own] = best.own
+            cut = best.cut if found else _APART * best.ceiling
+            scores[own], trusted_scores[same] = best.own / cut, best.trusted_own / cut
             if not found:
                 break
-            carriers = best.carriers()
+            carriers = best.own > cut
+            for other_view in found:  # the same trigger, in images that the best view missed
+                clear = other_view.own > other_view.ceiling
+                if other_view.stands_apart and carriers[clear].float().mean() > 0.7:
+                    carriers = carriers | clear
             members, own = own[carriers], own[~carriers]
             shown = members[:_MAX_FITTED]
             if not _one_scene(batch.marks["thumbnail"][shown], trusted.marks["thumbnail"][same]):
                 picture = views[best.view].picture(shown)
                 triggers.append(Trigger(label, best.view, members, best.stands_apart, picture))
-    return triggers, scores
+    return Search(triggers, scores, trusted_scores)
 
 
 def _one_scene(thumbnails: Tensor, trusted: Tensor) -> bool:

@@ -19,7 +19,7 @@ from sluice.defence.copies import calibrate_radius, fingerprints, near_copies
 from sluice.defence.denoiser import train_denoiser
 from sluice.defence.inspector import CrossValidated, fit_inspector, spread_over_classes
 from sluice.defence.looks import LOOKS
-from sluice.defence.marks import SIDE
+from sluice.defence.marks import LARGE_VIEWS, SIDE
 from sluice.defence.paralysis import washing_gain
 from sluice.defence.perturbation import gain_cutoff, label_margins, washing_gains
 from sluice.defence.posterior import calibrate_floor, label_posterior
@@ -72,7 +72,7 @@ def fit_pixel_models(run: Run, trusted: Labelled) -> PixelModels:
         if wanted := (positions < _REFERENCE_IMAGES).nonzero()[:, 0].tolist():
             marks.append(marks_of([pixels[i] for i in wanted], True, device))
             marked.append(sample[positions[wanted]])
-    names = marks[0].keys() if np.median(sides) >= 2 * SIDE else marks[0].keys() - {"corners", "grain"}
+    names = marks[0].keys() if np.median(sides) >= 2 * SIDE else marks[0].keys() - LARGE_VIEWS
     # Shuffled, because the search splits them into halves by position.
     order = torch.randperm(sum(map(len, marked)), generator=torch.Generator().manual_seed(0))
     views = {name: torch.cat([part[name] for part in marks])[order] for name in names}

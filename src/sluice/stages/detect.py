@@ -106,7 +106,7 @@ def detect(run: Run, base: Manifest, batch: Batch, *, mapper: Mapper = map) -> D
             cutoff=-near,
             trusted=percentiles(calibration.nearness),
         ),
-        Detector(name="Match with a pattern", column="score_trigger", cutoff=None),
+        triggers.detector,
     )
     return Detection(
         scores=dataset.store.write(dataset.objects, safetensors.torch.save(vars(scores)), ".safetensors"),

@@ -26,7 +26,7 @@ from sluice.store.objects import Store
 from sluice.store.partitions import PartitionReader
 
 # Part of the cache keys: raise it when a change to any of the measures changes its numbers.
-_VERSION = 2
+_VERSION = 3
 
 
 class Gauge:

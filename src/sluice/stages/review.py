@@ -29,6 +29,7 @@ _SUMMARIES = {
 }
 _ENOUGH_IMAGES = 2500  # half calibrate the denoiser, and five of those must lie beyond its cut-off
 _ENOUGH_PER_CLASS = 20
+_WEAK_INSPECTOR = 0.7
 
 
 def review(
@@ -61,6 +62,11 @@ def review(
         if counts[finding]
     ]
     table = write_table(gauge.store, gauge.run.dataset.objects, pa.Table.from_pylist(rows, _SCHEMA))
+    if (accuracy := calibration.levels.head_accuracy) < _WEAK_INSPECTOR:
+        notes.append(
+            f"The backbone gets only {accuracy:.0%} of unseen trusted images right, so many wrong labels will be "
+            "missed. Try more trusted images, a larger --image-size or another --backbone."
+        )
     return table, [*admitted.notes, *notes, *_shortages(trusted, holdout, classes)]
 
 

@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from sluice.defence.copies import copy_groups
-from sluice.defence.records import Alarm, BatchTest, Picture
+from sluice.defence.records import Alarm, BatchTest, Detector, Picture
+from sluice.defence.statistics import percentiles
 from sluice.defence.tensors import as_bytes
-from sluice.defence.triggers import MIN_IMAGES, Marked, Trigger, find_triggers
+from sluice.defence.triggers import MIN_IMAGES, Marked, Search, Trigger, find_triggers
 from sluice.images.decode import encode_png
 from sluice.stages.alarms import alarm
 from sluice.stages.candidates import Candidates
@@ -19,6 +20,7 @@ _REMEMBERED = 5000
 _CAPTIONS = {
     "thumbnail": "The recovered pattern, with its contrast raised",
     "corners": "The recovered pattern: the images' four corners, joined",
+    "ends": "The recovered pattern: the images' four corner regions, joined",
     "grain": "The recovered pattern: fine detail, folded into one tile",
     "texture": "Where the images' finest detail was dulled or sharpened, as by a warp",
     "spot": "The recovered patch, enlarged",
@@ -32,15 +34,18 @@ class TriggerSearch:
     scores: Tensor
     alarms: list[Alarm]
     test: BatchTest
+    detector: Detector
 
 
 def search_triggers(batch: Candidates) -> TriggerSearch:
     carriers, scores = torch.zeros(len(batch), dtype=torch.bool), torch.zeros(len(batch))
     found: dict[int, list[tuple[Trigger, int]]] = defaultdict(list)
     earlier, earlier_labels = _earlier(batch)
+    trusted = torch.empty(0)
     for window in batch.windows():
-        triggers, scores[window] = _search(batch, batch.images[window], batch.labels[window])
-        for trigger in triggers:
+        search = _search(batch, batch.images[window], batch.labels[window])
+        scores[window], trusted = search.scores, search.trusted_scores
+        for trigger in search.triggers:
             carriers[window[trigger.members]] = True
             found[trigger.label].append((trigger, 0))
         if not len(earlier):
@@ -51,7 +56,7 @@ def search_triggers(batch: Candidates) -> TriggerSearch:
             Selection.joined([batch.images[rest], earlier]),
             torch.cat([batch.labels[rest], earlier_labels]),
         )
-        for trigger in _search(batch, *both)[0]:
+        for trigger in _search(batch, *both).triggers:
             new = trigger.members[trigger.members < len(rest)]
             if trigger.apart and 0 < len(new) < len(trigger.members):
                 carriers[rest[new]] = True
@@ -68,10 +73,17 @@ def search_triggers(batch: Candidates) -> TriggerSearch:
         )
     else:
         test = BatchTest(name="trigger", result="passed", detail="No pattern goes with one label.")
-    return TriggerSearch(carriers, scores, alarms, test)
+    trusted = trusted[~trusted.isnan()]
+    detector = Detector(
+        name="Match with a pattern",
+        column="score_trigger",
+        cutoff=1,
+        trusted=percentiles(trusted) if len(trusted) else (),
+    )
+    return TriggerSearch(carriers, scores, alarms, test, detector)
 
 
-def _search(batch: Candidates, images: Selection, labels: Tensor) -> tuple[list[Trigger], Tensor]:
+def _search(batch: Candidates, images: Selection, labels: Tensor) -> Search:
     gauge = batch.gauge
     copies = copy_groups(gauge.fingerprints(images), gauge.models.copy_radius)
     return find_triggers(Marked(gauge.marks(images), labels), gauge.models.reference, copies)
