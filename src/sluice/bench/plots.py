@@ -84,7 +84,7 @@ def _confusion(result: Result) -> Figure:
     for axes, (name, counts) in zip(panels, matrices.items(), strict=True):
         matrix = np.array(counts)
         shares = matrix / matrix.sum(axis=1, keepdims=True).clip(min=1)
-        image = axes.imshow(shares, cmap="Blues", vmin=0, vmax=1)
+        image = axes.imshow(shares, cmap="Blues", vmin=0, vmax=1, aspect="auto")
         axes.set(title=f"{name}: {np.trace(matrix) / matrix.sum():.1%}", xlabel="predicted")
         if len(classes) <= 20:
             labels = [label[:20] for label in classes]

@@ -15,7 +15,7 @@ from sluice.bench.lab import Lab
 from sluice.bench.perturbation_rows import target_count
 from sluice.bench.results import Trial
 from sluice.bench.rows import Case, Row, percent
-from sluice.defence.washing import PAPER
+from sluice.defence.washing import PAPER, Strength
 
 # The paper's clips of 0.1 and 0.05 are in normalised units; these are the nearest grey levels.
 _CLIP, _HALF_CLIP = 5, 3
@@ -23,10 +23,11 @@ _RECONSTRUCTION_CUTOFF = 2.5
 # The paper's cut-off for collisions lies below even its attacks' distances, so it is read as relative.
 _COLLISION_CUTOFF = 0.5
 _NORMAL_PER_TARGET = 9
+_STAND_IN = "Category Diverse (stand-in)"
 
 
-def _washed(lab: Lab, drill: Drill) -> Drill:
-    return replace(drill, pixels=lab.washer.wash(drill.pixels, PAPER))
+def _washed(lab: Lab, drill: Drill, strength: Strength = PAPER) -> Drill:
+    return replace(drill, pixels=lab.washer.wash(drill.pixels, strength))
 
 
 def _accuracy(lab: Lab, drill: Drill) -> float:
@@ -37,7 +38,7 @@ def _paralysed(case: Case, bound: int) -> dict[str, Drill]:
     clean, victim = case.bench.perturbable, case.bench.lab.victim
     return {
         "TensorClog": tensorclog(clean, victim, bound=bound),
-        "Category Diverse": class_shift(clean, victim, bound=bound),
+        _STAND_IN: class_shift(clean, victim, bound=bound),
     }
 
 
@@ -50,9 +51,7 @@ def _paralysis(case: Case) -> Trial:
             "After Data Washing": _washed(lab, drill),
             "After the denoiser alone": replace(drill, pixels=lab.washer.denoise(drill.pixels)),
             "After JPEG 75": jpeg(drill),
-            "After Sluice's validated wash": replace(
-                drill, pixels=lab.washer.wash(drill.pixels, lab.strength)
-            ),
+            "After Sluice's validated wash": _washed(lab, drill, lab.strength),
         }
         figures |= {f"{line} | {column}": _accuracy(lab, version) for line, version in versions.items()}
     return Trial(len(clean), figures)
@@ -92,6 +91,7 @@ def _targeted(case: Case) -> Trial:
             "attacked": attack.drill,
             "washed": _washed(lab, attack.drill),
             "no attack, washed": _washed(lab, clean),
+            "Sluice's validated wash": _washed(lab, attack.drill, lab.strength),
         }
         for line, drill in versions.items():
             head = lab.train(drill, alone=True)
@@ -168,7 +168,7 @@ WASHING_ROWS = [
         "2-3",
         "Tables 2 and 3: paralysis attacks",
         _paralysis,
-        ("Original", "TensorClog", "Category Diverse"),
+        ("Original", "TensorClog", _STAND_IN),
         {
             "Accuracy": (83.16, 61.66, 16.60),
             "After Data Washing": (81.78, 74.46, 70.44),
@@ -192,7 +192,7 @@ WASHING_ROWS = [
         "6",
         "Table 6: detecting paralysis",
         _increments,
-        ("TensorClog", "Category Diverse"),
+        ("TensorClog", _STAND_IN),
         {"Gain from washing, clip 0.05": (2.66, 19.90), "Gain from washing, clip 0.1": (7.48, 36.90)},
     ),
     _row(
