@@ -19,15 +19,13 @@ import anyio.abc
 from prefect.client.schemas.objects import FlowRun
 from prefect.context import SettingsContext, get_settings_context
 from prefect.engine import handle_engine_signals
-from prefect.events.worker import EventsWorker
 from prefect.flow_engine import load_flow_and_flow_run, run_flow
-from prefect.logging.handlers import APILogWorker
 from prefect.settings import Settings
 from prefect.states import Cancelled
 from prefect.workers.process import ProcessJobConfiguration, ProcessWorker, ProcessWorkerResult
 
 from sluice.flows.server import end_with_parent
-from sluice.flows.session import terminal_shows
+from sluice.flows.session import flush, terminal_shows
 from sluice.settings import load_settings
 
 PRELOAD = [
@@ -104,8 +102,7 @@ def _execute(flow_run_id: UUID, env: dict[str, str]) -> None:
             flow_run, flow = load_flow_and_flow_run(flow_run_id)
             run_flow(flow, flow_run=flow_run, return_type="state")
         finally:
-            EventsWorker.drain_all(timeout=_STOP_SECONDS)
-            APILogWorker.drain_all(timeout=_STOP_SECONDS)
+            flush()
 
 
 def _is_news(record: logging.LogRecord) -> bool:

@@ -101,7 +101,7 @@ def _mark_crashed(flow_run: str) -> None:
     with get_client(sync_client=True) as client, suppress(ObjectNotFound):
         state = client.read_flow_run(UUID(flow_run)).state
         if state and not state.is_final():
-            crashed = Crashed(message="It stopped renewing its claim, and another run took the batch.")
+            crashed: State = Crashed(message="It stopped renewing its claim, and another run took the batch.")
             client.set_flow_run_state(flow_run, crashed, force=True)
 
 

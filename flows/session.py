@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
 from sluice.errors import SluiceError
@@ -92,8 +92,6 @@ def _temporary() -> Iterator[Session]:
 @contextmanager
 def reporting_to(server: Server) -> Iterator[None]:
     """Point Prefect's clients at a server of our own, and send it what they still hold at the end."""
-    from prefect.events.worker import EventsWorker
-    from prefect.logging.handlers import APILogWorker
     from prefect.settings import (
         PREFECT_API_AUTH_STRING,
         PREFECT_API_URL,
@@ -102,13 +100,29 @@ def reporting_to(server: Server) -> Iterator[None]:
     )
 
     secret = get_current_settings().server.api.auth_string
-    credentials = {PREFECT_API_AUTH_STRING: secret.get_secret_value()} if secret else {}
-    with temporary_settings({PREFECT_API_URL: server.api_url, **credentials}):
+    updates: dict[Any, str] = {PREFECT_API_URL: server.api_url}
+    if secret:
+        updates[PREFECT_API_AUTH_STRING] = secret.get_secret_value()
+    with temporary_settings(updates):
         try:
             yield
         finally:
-            EventsWorker.drain_all(timeout=_SETTLE_SECONDS)
-            APILogWorker.drain_all(timeout=_SETTLE_SECONDS)
+            flush()
+
+
+def flush() -> None:
+    """Send the events and logs that Prefect still holds, without its warning that it is doing so."""
+    from prefect.events.worker import EventsWorker
+    from prefect.logging.handlers import APILogWorker
+
+    def is_news(record: logging.LogRecord) -> bool:
+        return not record.getMessage().startswith("Still processing")
+
+    for service in (EventsWorker, APILogWorker):
+        logger = logging.getLogger(service.__name__)
+        logger.addFilter(is_news)
+        service.drain_all(timeout=_SETTLE_SECONDS)
+        logger.removeFilter(is_news)
 
 
 def settle(task_run_id: "UUID | None") -> None:

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar, copy_context
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from typing import Any, Concatenate, ParamSpec, TypeVar, cast
 from uuid import UUID
 
 from prefect import State, get_run_logger, runtime, task
@@ -31,7 +31,7 @@ class Meter:
         self.last_task: UUID | None = None
         self._context = copy_context()  # Stages also advance from threads of their own.
         self._lock = threading.Lock()
-        self._artifact = create_progress_artifact(0, key="progress", description="Starting")
+        self._artifact = cast(UUID, create_progress_artifact(0, key="progress", description="Starting"))
         self._percent = 0.0
         self._updated = time.monotonic()
 
@@ -112,8 +112,7 @@ def stage(
             with _current_meter().measuring(name, *percent):
                 return work(run, *args, **kwargs)
 
-        return task(
-            measured,
+        as_task = task(
             name=name,
             task_run_name=name,
             cache_policy=NO_CACHE,
@@ -122,6 +121,7 @@ def stage(
             retry_delay_seconds=[2, 10],
             retry_condition_fn=_store_may_recover,
         )
+        return cast(Callable[Concatenate[Run, P], T], as_task(measured))
 
     return decorate
 

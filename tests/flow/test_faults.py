@@ -12,6 +12,7 @@ import pytest
 from flow.harness import BATCH, Forked, assert_verifies, batch, dataset, eventually, run, start, verdicts
 from support.data import digits, write_folder
 
+from sluice.store.errors import StoreError
 from sluice.store.segments import read_members, segment_images
 
 
@@ -75,6 +76,23 @@ def test_a_run_killed_at_every_step_in_turn_makes_one_version(api, store, tmp_pa
 def resume_and_die_after_the_swap():
     forbid_embedding()
     kill_at("sluice.tasks.report.publish")
+
+
+def fail_once():
+    from sluice.stages import wash
+
+    failures, original = [StoreError("The store timed out.")], wash.wash
+
+    def flaky(*args, **kwargs):
+        if failures:
+            raise failures.pop()
+        return original(*args, **kwargs)
+
+    mock.patch.object(wash, "wash", flaky).start()
+
+
+def test_a_stage_is_tried_again_after_an_error_of_the_store(api, store, tmp_path):
+    assert run(batch(tmp_path, 20), store, fault=fail_once).json["decision"] == "promoted"
 
 
 def pause_before(target, folder):
