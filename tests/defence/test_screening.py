@@ -92,7 +92,7 @@ def test_a_trigger_that_is_dripped_in_is_caught_once_it_adds_up(settings, tmp_pa
     base, alarms = run.dataset.current(), []
     for start in range(0, 500, 100):
         part = clean.take(range(start, start + 100))
-        drill = backdoor(part, triggers.blended_noise((32, 32)), 0.02, target=4, right_labels=True)
+        drill = backdoor(part, triggers.patch(), 0.02, target=4, right_labels=True)
         path = write_parquet(tmp_path / "drip.parquet", drill.pixels, list(map(str, drill.labels)))
         quiet = Run.start(settings.model_copy(update={"reconstruction_cutoff": 100}))  # or they are washed
         screening = screen(quiet, base, ingest(quiet, path, working_size=512))

@@ -16,8 +16,9 @@ from sluice.records import Record
 
 # Each detector's share of the false alarms on a clean batch: 0.5% quarantined and 1% washed in all.
 LABEL_FALSE_ALARMS = 0.002
-RECONSTRUCTION_FALSE_ALARMS = 0.004
-GAIN_FALSE_ALARMS = 0.003
+RECONSTRUCTION_FALSE_ALARMS = 0.0025
+GAIN_FALSE_ALARMS = 0.002
+TAMPERING_FALSE_ALARMS = 0.005
 COLLISION_FALSE_ALARMS = 0.01  # of candidates: a collision must then be confirmed by washing
 REWASH_FALSE_ALARMS = 0.0001
 
@@ -83,6 +84,9 @@ class Calibration:
     residual_labels: Tensor
     doubts: Tensor
     gains: Tensor
+    changes: Tensor
+    """What washing adds to the label's margin, for the images whose `speckles` follow."""
+    speckles: Tensor
     nearness: Tensor
 
     def to_bytes(self) -> bytes:

@@ -14,9 +14,11 @@ from sluice.defence.stacking import Stack, fit_stack
 from sluice.model.head import Head, balanced_weights, fit_head
 
 FOLDS = 5
-_MAX_SUPPORT = 6000
+_MAX_SUPPORT = 5000
 _LANDMARKS = 1024
 _RIDGE = 0.1
+_FEWEST_FOR_DRIFT = 20
+_DRIFT = 0.003  # of the features' variance; less changes no verdict
 
 
 @dataclass(frozen=True)
@@ -42,12 +44,28 @@ class Members:
 
 @dataclass(frozen=True)
 class Inspector:
-    """`labels` and `unseen` belong to the support: its classes, and its scores from folds that did not see it."""
+    """`labels` and `unseen`, the scores from folds that did not see an image, go with the support's first rows."""
 
     members: Members
     labels: Tensor
     unseen: Tensor
     stack: Stack
+    centres: Tensor
+
+    def drift(self, features: Tensor, likelihoods: Tensor) -> Tensor | None:
+        """Return the shift from the trusted features that all classes share, if any. Labels play no part in it.
+
+        It is estimated from two sets of classes, and counts as far as they agree.
+        """
+        seen = likelihoods.argmax(1)
+        ranks = seen.bincount().argsort(descending=True, stable=True).argsort()
+        halves = ranks[seen] % 2 == 0, ranks[seen] % 2 == 1
+        if min(int(half.sum()) for half in halves) < _FEWEST_FOR_DRIFT:
+            return None
+        residuals = features - likelihoods.exp() @ self.centres
+        first, second = (residuals[half].mean(0) / self.members.scale for half in halves)
+        shared, shift = (first * second).mean(), (first + second) / 2
+        return shift * (shared / shift.square().mean()) * self.members.scale if shared > _DRIFT else None
 
     def refitted(self, features: Tensor, scores: Tensor, beliefs: Tensor) -> Tensor:
         """Return log-likelihoods that also draw on the other images given, whose classes are `beliefs`.
@@ -55,7 +73,7 @@ class Inspector:
         Each image is left out of its own judgement, and the result is calibrated on trusted images alone.
         """
         known = len(self.labels)
-        points = torch.cat([self.members.support, self.members.normalised(features)])
+        points = torch.cat([self.members.support[:known], self.members.normalised(features)])
         targets = torch.cat([F.one_hot(self.labels, beliefs.shape[1]).float(), beliefs])
         third = _left_out(points, targets)[..., None]
         stack = fit_stack(torch.cat([self.unseen, third[:known]], dim=2), self.labels)
@@ -89,28 +107,34 @@ class CrossValidated:
         return _unseen_scores(self.without_fold, self.fold[positions], features)
 
 
-def fit_inspector(features: Tensor, labels: Tensor, classes: int) -> CrossValidated:
+def fit_inspector(
+    features: Tensor, labels: Tensor, classes: int, worn: tuple[Tensor, Tensor] | None = None
+) -> CrossValidated:
+    """`worn` holds positions of trusted images, and the features of degraded copies, for the kernel machine."""
     mean, scale = features.mean(0), features.std(0)
     scale = scale + 0.1 * scale.mean() + 1e-6  # a feature that hardly varies is not made to count
-    support = spread_over_classes(labels, _MAX_SUPPORT)
-    points = F.normalize((features[support] - mean) / scale)
-    gram, fold = _kernel(points, points), rank_in_class(labels) % FOLDS
+    support, fold = spread_over_classes(labels, _MAX_SUPPORT), rank_in_class(labels) % FOLDS
+    copied, copies = worn or (support[:0], features[:0])
+    origin = torch.cat([support, copied])
+    points = F.normalize((torch.cat([features[support], copies]) - mean) / scale)
+    gram = _kernel(points, points)
 
     def fit(seen: Tensor, start: Head | None) -> Members:
         weights = balanced_weights(labels[seen])
         head = fit_head(features[seen], labels[seen], classes, weights=weights, start=start)
-        used = seen[support]
-        system, own = gram[used][:, used], labels[support][used]
+        used = seen[origin].nonzero()[:, 0]
+        system, own = gram[used[:, None], used], labels[origin[used]]
         system.diagonal().add_(_RIDGE / balanced_weights(own))
-        targets = F.one_hot(own, classes) - 1 / classes
-        return Members(
-            mean, scale, head, points[used], torch.cholesky_solve(targets, torch.linalg.cholesky(system))
-        )
+        solved = torch.cholesky_solve(F.one_hot(own, classes) - 1 / classes, torch.linalg.cholesky(system))
+        return Members(mean, scale, head, points[used], solved)
 
     members = fit(torch.ones_like(labels, dtype=torch.bool), None)
     without_fold = [fit(fold != left_out, members.head) for left_out in range(FOLDS)]
     unseen = _unseen_scores(without_fold, fold, features)
-    inspector = Inspector(members, labels[support], unseen[support], fit_stack(unseen, labels))
+    centres = (
+        torch.zeros(classes, features.shape[1]).index_add_(0, labels, features) / labels.bincount()[:, None]
+    )
+    inspector = Inspector(members, labels[support], unseen[support], fit_stack(unseen, labels), centres)
     return CrossValidated(inspector, support, unseen, fold, without_fold)
 
 

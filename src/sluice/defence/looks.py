@@ -1,13 +1,14 @@
 """Other ways to look at an image whose label is in the balance. Their errors differ, so their average is better."""
 
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 
 
-def _closer(image: np.ndarray) -> np.ndarray:
+def _closer(margin: int, image: np.ndarray) -> np.ndarray:
     height, width = image.shape[:2]
-    return image[height // 16 : height - height // 16, width // 16 : width - width // 16]
+    return image[height // margin : height - height // margin, width // margin : width - width // margin]
 
 
 def _mirrored(image: np.ndarray) -> np.ndarray:
@@ -16,4 +17,8 @@ def _mirrored(image: np.ndarray) -> np.ndarray:
 
 
 # `init` keeps those that leave the trusted images' classes as they are: a mirrored 2 is no 2.
-LOOKS: dict[str, Callable[[np.ndarray], np.ndarray]] = {"closer": _closer, "mirrored": _mirrored}
+LOOKS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
+    "closer": partial(_closer, 16),
+    "closest": partial(_closer, 8),
+    "mirrored": _mirrored,
+}

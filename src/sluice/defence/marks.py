@@ -14,6 +14,7 @@ SIDE = 32
 SPOT = 5
 LARGE_VIEWS = ("corners", "ends", "grain")
 _FINE_SIDE = 128
+_TEXTURE_SIDE = 10
 
 
 def cut_marks(images: Tensor, *, large: bool) -> dict[str, Tensor]:
@@ -33,18 +34,12 @@ def cut_marks(images: Tensor, *, large: bool) -> dict[str, Tensor]:
 
 def _texture(images: Tensor) -> Tensor:
     """Map how much of the local detail is of the finest kind. Warping resamples, which dulls it in set places."""
-    grey = F.pad(images.mean(1, keepdim=True), (2, 2, 2, 2), mode="reflect")
-    across, down = grey[..., 2:-2, :], grey[..., 2:-2]
-    maps = []
-    for lines, axis in ((across, 3), (down, 2)):
-        second = lines.diff(n=2, dim=axis)
-        coarse = second.narrow(axis, 1, second.shape[axis] - 2)
-        maps.append(torch.cat([second.diff(n=2, dim=axis) / 4, coarse], dim=1))
-    inner = grey[..., 1:-1, 1:-1]
-    both = inner.diff(n=2, dim=2).diff(n=2, dim=3)
-    maps.append(torch.cat([both, maps[0][:, 1:].abs() + maps[1][:, 1:].abs()], dim=1))
-    energy = F.adaptive_avg_pool2d(torch.cat(maps, dim=1).abs_(), SIDE // 2).add_(1 / 255).log_()
-    return (energy[:, 0::2] - energy[:, 1::2]) / 6 + 0.5
+    grey = F.pad(images.mean(1, keepdim=True), (4, 4, 4, 4), mode="reflect")
+    across, down = grey[..., 4:-4, :].diff(n=2, dim=3) / 4, grey[..., 4:-4].diff(n=2, dim=2) / 4
+    detail = [across.diff(n=6, dim=3) / 64, down.diff(n=6, dim=2) / 64, across[..., 3:-3], down[..., 3:-3, :]]
+    energy = F.adaptive_avg_pool2d(torch.cat(detail, dim=1).abs_(), _TEXTURE_SIDE).add_(5e-4).log_()
+    ratios = energy[:, :2] - energy[:, 2:]
+    return torch.cat([ratios, ratios.mean(1, keepdim=True)], dim=1) / 6 + 0.75
 
 
 def _spot(images: Tensor) -> Tensor:

@@ -12,6 +12,7 @@ from sluice.defence.tensors import dct_matrix, opponent_colours
 
 _NEIGHBOURS = 3
 _DRIFT = 0.005  # squared length of the mean of unit vectors, beyond what chance gives
+_DRIFT_IN_ONE = 0.1  # in standard deviations
 
 
 class FixedPatterns:
@@ -22,7 +23,7 @@ class FixedPatterns:
         self._rows = torch.kron(opponent_colours(), self._basis)
         reference = self._spectra(trusted)
         # The floor is a byte's rounding error: frequencies that trusted images lack must not be blown up.
-        mean, spread = reference.mean(0), reference.std(0, correction=0).clamp_min(0.3)
+        mean, spread = reference.mean(0), reference.std(0, correction=0).clamp_min(0.5)
         self.trusted = F.normalize(reference.sub_(mean).div_(spread))
         self.batch = torch.empty(len(marks), len(mean))
         for chunk, out in zip(marks.split(256), self.batch.split(256), strict=True):
@@ -32,14 +33,15 @@ class FixedPatterns:
     def _spectra(self, marks: Tensor) -> Tensor:
         return (self._rows @ (marks.float() @ self._basis.T).flatten(1, 2)).flatten(1)
 
-    def drift(self, other: Tensor) -> Tensor | None:
-        """Return the direction in which the sample's `other` images all differ from trusted ones, if any."""
-        count = int(other.sum())
-        if count == 0:
+    def drift(self, other: Tensor, trusted_other: Tensor) -> Tensor | None:
+        """Return the direction in which the sample's images with other labels differ from trusted ones, if any."""
+        if not other.any():
             return None
-        shared = other.float() @ self.sample / count
-        chance = 1 / count + 1 / len(self.trusted)
-        return F.normalize(shared, dim=0) if shared.square().sum() > 1.5 * chance + _DRIFT else None
+        shared = other / other.sum() @ self.sample - trusted_other / trusted_other.sum() @ self.trusted
+        chance = float(1 / other.sum() + 1 / trusted_other.sum())
+        everywhere = shared.square().sum() > 1.5 * chance + _DRIFT
+        in_one_frequency = shared.abs().max() * len(shared) ** 0.5 > 6 * chance**0.5 + _DRIFT_IN_ONE
+        return F.normalize(shared, dim=0) if everywhere or in_one_frequency else None
 
     def candidates(self, fitted: Tensor, copies: Tensor, drift: Tensor | None) -> Tensor:
         """Return the patterns that a few of the `fitted` images share, that many do, and that all do."""
@@ -86,7 +88,7 @@ class MovingPatches:
         )
         self.sample = self.batch[sample]
 
-    def drift(self, other: Tensor) -> None:
+    def drift(self, other: Tensor, trusted_other: Tensor) -> None:
         """A patch is matched by its pixels, which drift does not bring together."""
 
     def candidates(self, fitted: Tensor, copies: Tensor, drift: Tensor | None) -> Tensor:

@@ -104,7 +104,8 @@ class _Matches:
         natural = self.trusted_own if len(self.trusted_own) >= _MIN_REFERENCE else self.elsewhere
         clear = self.own[self.own > (self.ceiling if self.stands_apart else self.elsewhere.quantile(0.98))]
         lowest = float(clear.median() - 3 * clear.std())
-        floor = float(natural.quantile(1 - min(0.12, 0.5 * len(clear) / len(self.own))))
+        bulk = 0.06 if self.stands_apart else 0.12
+        floor = float(natural.quantile(1 - min(bulk, 0.5 * len(clear) / len(self.own))))
         return min(max(lowest, floor, 1.0), self.ceiling)
 
 
@@ -174,7 +175,7 @@ def _cross_matched(
     name: str, view: View, halves: tuple[Tensor, Tensor], copies: Tensor, other: Tensor, same: Tensor
 ) -> Iterator[_Matches]:
     """Match each half of a label's images with the other half's candidates, and pool the two."""
-    drift = view.drift(other)
+    drift = view.drift(other, ~same)
     if name == "texture" and (drift is not None or not other.any()):
         return  # compression and noise change the texture of smooth classes more than that of others
     fitted = [half[:_MAX_FITTED] for half in reversed(halves)]

@@ -29,6 +29,7 @@ from sluice.defence.statistics import calibrate_cutoff
 from sluice.defence.tensors import crops
 from sluice.defence.triggers import Marked
 from sluice.defence.washing import LADDER, PAPER, Strength, Washer
+from sluice.defence.wear import worn
 from sluice.model.device import choose_device
 from sluice.progress import track
 from sluice.stages.measure import Gauge, marks_of
@@ -44,6 +45,7 @@ _WASHED_IMAGES = 1000
 _FULLY_WASHED_PIXELS = 20_000_000
 _FEWEST_FULLY_WASHED = 100
 _AFFORDABLE_LOSS = 0.015  # of accuracy, by washing clean images
+_WORN_IMAGES = 1500
 _LOOKED_AT = 300
 _AFFORDABLE_LOOK = 0.04
 _DRAWS = 12
@@ -123,7 +125,9 @@ def calibrate(
     """Return the calibration, and each trusted image's log-likelihoods from an inspector that did not see it."""
     features, labels, dim = gauge.features(trusted.images), trusted.labels, gauge.engine.dim
     with track("Fitting the inspector"):
-        fitted = fit_inspector(features, labels, len(classes))
+        copied = spread_over_classes(labels, _WORN_IMAGES)
+        copies = gauge.features_after(trusted.images[copied], worn)
+        fitted = fit_inspector(features, labels, len(classes), (copied, copies))
     inspector = fitted.inspector
     unseen = inspector.stack.log_likelihoods(fitted.unseen)
     floor = calibrate_floor(unseen, false_alarms=LABEL_FALSE_ALARMS)
@@ -138,7 +142,8 @@ def calibrate(
     washed_stack = fit_stack(fitted.scores(washed_stack_of, washed), labels[washed_stack_of])
 
     before, after = unseen[sample], washed_stack.log_likelihoods(fitted.scores(sample, previews))
-    gains = washing_gains(label_margins(before, labels[sample]), label_margins(after, labels[sample]))
+    margins = label_margins(before, labels[sample]), label_margins(after, labels[sample])
+    gains = washing_gains(*margins)
     # A wrong label would be repaired if it happened to be the class that washing turns the inspector to.
     turned = after.argmax(1)
     turns = washing_gains(label_margins(before, turned), label_margins(after, turned))
@@ -164,6 +169,8 @@ def calibrate(
         residual_labels=labels[held_out],
         doubts=posterior.doubt,
         gains=gains,
+        changes=margins[1] - margins[0],
+        speckles=gauge.speckles(trusted.images[sample]),
         nearness=_nearness(gauge, trusted, features[:, :dim], targets),
     )
     return calibration, unseen
@@ -177,7 +184,7 @@ def _harmless_looks(
         return float((predicted == trusted.labels[sample]).float().mean())
 
     enough = accuracy(fitted.unseen[sample]) - _AFFORDABLE_LOOK
-    seen = {name: gauge.looks(trusted.images[sample], name) for name in LOOKS}
+    seen = {name: gauge.features_after(trusted.images[sample], look) for name, look in LOOKS.items()}
     return tuple(name for name in LOOKS if accuracy(fitted.scores(sample, seen[name])) >= enough)
 
 

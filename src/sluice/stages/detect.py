@@ -7,11 +7,11 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from sluice.defence.calibration import COLLISION_FALSE_ALARMS
+from sluice.defence.calibration import COLLISION_FALSE_ALARMS, TAMPERING_FALSE_ALARMS
 from sluice.defence.collisions import nearest_targets
-from sluice.defence.perturbation import gain_cutoff, reconstruction_cutoff
+from sluice.defence.perturbation import gain_cutoff, reconstruction_cutoff, tampering
 from sluice.defence.records import Alarm, BatchTest, Detection, Detector
-from sluice.defence.statistics import is_above, percentiles, require_finite
+from sluice.defence.statistics import calibrate_cutoff, is_above, percentiles, require_finite
 from sluice.progress import track
 from sluice.records import Batch
 from sluice.stages.alarms import alarm, listed
@@ -24,6 +24,7 @@ from sluice.stages.trigger_search import search_triggers
 from sluice.store.manifest import Manifest
 
 _MANY_PERTURBED = 0.05
+_MOSTLY_PERTURBED = 1 / 3
 
 
 @dataclass
@@ -36,12 +37,19 @@ class Scores:
     target: Tensor
     gain: Tensor
     """NaN where washing was not tried."""
+    tampering: Tensor
     trigger: Tensor
     carries_trigger: Tensor
     collides: Tensor
     noisy: Tensor
     repairable: Tensor
     wash: Tensor
+
+    @property
+    def perturbed(self) -> Tensor:
+        """The washed images whose raw form says nothing: those with signs of it, or all if many have."""
+        shown = self.noisy | self.repairable
+        return self.wash & (shown | (shown.float().mean() > _MOSTLY_PERTURBED))
 
     @classmethod
     def read(cls, run: Run, detection: Detection) -> "Scores":
@@ -72,20 +80,22 @@ def detect(run: Run, base: Manifest, batch: Batch, *, mapper: Mapper = map) -> D
         )
         triggers = search_triggers(candidates)
 
-    noisy = errors > error_cutoff
-    wash = (noisy | probe.repairable | probe.paralysed) & ~triggers.carriers & ~collides
+    usual_signs = tampering(calibration.speckles, calibration.changes, calibration)
+    signs_cutoff = calibrate_cutoff(usual_signs, false_alarms=TAMPERING_FALSE_ALARMS)
+    noisy = (errors > error_cutoff) | (probe.tampering > signs_cutoff)
     scores = Scores(
-        inspector,
-        errors,
-        distance,
-        target,
-        probe.gain,
-        triggers.scores,
-        triggers.carriers,
-        collides,
-        noisy,
-        probe.repairable,
-        wash,
+        inspector=inspector,
+        reconstruction=errors,
+        distance=distance,
+        target=target,
+        gain=probe.gain,
+        tampering=probe.tampering,
+        trigger=triggers.scores,
+        carries_trigger=triggers.carriers,
+        collides=collides,
+        noisy=noisy,
+        repairable=probe.repairable,
+        wash=(noisy | probe.repairable | probe.paralysed) & ~triggers.carriers & ~collides,
     )
     detectors = (
         Detector(
@@ -105,6 +115,12 @@ def detect(run: Run, base: Manifest, batch: Batch, *, mapper: Mapper = map) -> D
             column="score_collision",
             cutoff=-near,
             trusted=percentiles(calibration.nearness),
+        ),
+        Detector(
+            name="Signs of tampering",
+            column="score_tampering",
+            cutoff=signs_cutoff,
+            trusted=percentiles(usual_signs),
         ),
         triggers.detector,
     )

@@ -5,12 +5,14 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from sluice.defence.looks import LOOKS
 from sluice.defence.partition import rpia, spia
 from sluice.defence.posterior import REMOVE_ABOVE, Posterior, label_posterior
 from sluice.defence.records import Alarm
 from sluice.defence.statistics import is_above
 from sluice.stages.alarms import alarm, listed
 from sluice.stages.candidates import Candidates
+from sluice.stages.detect import Scores
 from sluice.stages.findings import Finding, Findings
 from sluice.stages.selection import Selection
 
@@ -26,40 +28,50 @@ _SOURCES_NOTED = 20
 class LabelVerdicts:
     posterior: Posterior
     removed: Tensor
-    agrees: Tensor
+    unrepaired: Tensor
+    """Perturbed images that look like another class even when washed."""
+    drifted: bool
 
 
-def judge_labels(
-    batch: Candidates, scores: Tensor, images: Selection, washed: Tensor, findings: Findings
-) -> LabelVerdicts:
-    """`scores` are the inspector's on the raw images. Those that are `washed` are judged in that form."""
+def judge_labels(batch: Candidates, detected: Scores, images: Selection, findings: Findings) -> LabelVerdicts:
+    """`images` are the candidates, in their washed form if they have one."""
     calibration, inspector = batch.calibration, batch.calibration.inspector
-    scores, likelihoods = scores.clone(), inspector.stack.log_likelihoods(scores)
-    positions = washed.nonzero()[:, 0]
+    washed, perturbed, raw = detected.wash, detected.perturbed, detected.inspector
+    scores, positions = raw.clone(), washed.nonzero()[:, 0]
     for within, part in images[positions].by_partition():
         scores[positions[within]] = inspector.members.scores(batch.gauge.features(part))
-    likelihoods[washed] = calibration.washed_stack.log_likelihoods(scores[washed])
+    likelihoods, after = (
+        inspector.stack.log_likelihoods(raw),
+        calibration.washed_stack.log_likelihoods(scores),
+    )
+    # A perturbed image is judged washed. One that was only washed along with its batch is judged in both forms.
+    share = (washed.float() + perturbed.float())[:, None] / 2
+    windows = [window[~perturbed[window]] for window in batch.windows() if not perturbed[window].all()]
 
     def weigh() -> Posterior:
+        both = likelihoods.lerp(after, share).log_softmax(1)
         return label_posterior(
-            likelihoods, batch.labels, floor=calibration.levels.floor, sources=batch.source_groups
+            both, batch.labels, floor=calibration.levels.floor, sources=batch.source_groups
         )
 
+    aligned, drifts = raw.clone(), []
+    for window in windows:
+        features = batch.gauge.features(batch.images[window])
+        drifts.append(drift := inspector.drift(features, likelihoods[window]))
+        if drift is not None:
+            aligned[window] = inspector.members.scores(features - drift)
+            likelihoods[window] = inspector.stack.log_likelihoods(aligned[window])
+
     beliefs = weigh().beliefs
-    for window in batch.windows():
-        if len(raw := window[~washed[window]]):
-            likelihoods[raw] = inspector.refitted(
-                batch.gauge.features(images[raw]), scores[raw], beliefs[raw]
-            )
+    for window, drift in zip(windows, drifts, strict=True):
+        features = batch.gauge.features(batch.images[window]).sub_(0 if drift is None else drift)
+        likelihoods[window] = inspector.refitted(features, aligned[window], beliefs[window])
+
+    doubt = weigh().doubt
+    for window in windows:
+        again = window[(doubt[window] - 0.5).abs() < 0.5 - _IN_THE_BALANCE]
+        likelihoods[again] = (likelihoods[again] + _second_look(batch, again, raw[again])).log_softmax(1)
     posterior = weigh()
-    if calibration.levels.looks:
-        for window in batch.windows():
-            doubt = posterior.doubt[window]
-            again = window[(doubt > _IN_THE_BALANCE) & (doubt < 1 - _IN_THE_BALANCE) & ~washed[window]]
-            likelihoods[again] = (likelihoods[again] + _second_look(batch, again, scores[again])).log_softmax(
-                1
-            )
-        posterior = weigh()
 
     likeliest = posterior.beliefs.scatter(1, batch.labels[:, None], -1).argmax(1)
     removed = (
@@ -75,14 +87,20 @@ def judge_labels(
         else:
             suggested, reason = None, f"{batch.run.settings.sanitizer.upper()} removed the part that held it."
         findings.add(i, Finding("wrong-label", "quarantined", reason, suggested=suggested))
-    return LabelVerdicts(posterior, removed, likelihoods.argmax(1) == batch.labels)
+    return LabelVerdicts(
+        posterior,
+        removed,
+        perturbed & (after.argmax(1) != batch.labels),
+        any(drift is not None for drift in drifts),
+    )
 
 
 def _second_look(batch: Candidates, positions: Tensor, scores: Tensor) -> Tensor:
     """Return how the log-likelihoods change when other views of the images are averaged in."""
     inspector, images = batch.calibration.inspector, batch.images[positions]
     others = [
-        inspector.members.scores(batch.gauge.looks(images, name)) for name in batch.calibration.levels.looks
+        inspector.members.scores(batch.gauge.features_after(images, LOOKS[name]))
+        for name in batch.calibration.levels.looks
     ]
     return (torch.stack([scores, *others]).mean(0) - scores) @ inspector.stack.weights
 

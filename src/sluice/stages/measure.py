@@ -9,8 +9,8 @@ from torch import Tensor
 
 from sluice.defence.calibration import PixelModels
 from sluice.defence.copies import fingerprints
-from sluice.defence.looks import LOOKS
 from sluice.defence.marks import cut_marks
+from sluice.defence.perturbation import speckles
 from sluice.defence.statistics import require_finite
 from sluice.defence.tensors import stacks
 from sluice.defence.washing import Strength, Washer
@@ -26,7 +26,7 @@ from sluice.store.objects import Store
 from sluice.store.partitions import PartitionReader
 
 # Part of the cache keys: raise it when a change to any of the measures changes its numbers.
-_VERSION = 3
+_VERSION = 4
 
 
 class Gauge:
@@ -68,8 +68,8 @@ class Gauge:
         """Return the features that the images would have if they were washed."""
         return self._changed(images, lambda pixels: self.washer.preview(pixels, strength))
 
-    def looks(self, images: Selection, name: str) -> Tensor:
-        return self._changed(images, lambda pixels: [LOOKS[name](image).copy() for image in pixels])
+    def features_after(self, images: Selection, change: Callable[[np.ndarray], np.ndarray]) -> Tensor:
+        return self._changed(images, lambda pixels: [change(image).copy() for image in pixels])
 
     def _changed(self, images: Selection, change: Callable[[list[np.ndarray]], list[np.ndarray]]) -> Tensor:
         features = torch.empty(len(images), self.engine.width)
@@ -80,6 +80,9 @@ class Gauge:
     def errors(self, images: Selection) -> Tensor:
         errors = self._of_pixels("errors", images, self.washer.reconstruction_errors)
         return require_finite("reconstruction error", errors)
+
+    def speckles(self, images: Selection) -> Tensor:
+        return self._of_pixels("speckles", images, speckles)
 
     def residuals(self, images: Selection) -> Tensor:
         statistics = self._of_pixels("residuals", images, self.washer.residual_statistics)
@@ -138,7 +141,7 @@ def marks_of(pixels: Sequence[np.ndarray], large: bool, device: torch.device) ->
 def measure_partition(run: Run, backbone: BackboneRef, pixels: ObjectRef, images: Selection) -> int:
     """Fill the caches for one partition's images, wherever this runs, and return how many they are."""
     gauge = Gauge(run, backbone, pixels)
-    for measure in (gauge.features, gauge.errors, gauge.fingerprints):
+    for measure in (gauge.features, gauge.errors, gauge.speckles, gauge.fingerprints):
         measure(images)
     return len(images)
 

@@ -5,7 +5,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from sluice.defence.perturbation import gain_cutoff, label_margins, washing_gains
+from sluice.defence.perturbation import (
+    gain_cutoff,
+    label_margins,
+    tampering,
+    washing_gains,
+    without_shared_noise,
+)
 from sluice.defence.posterior import label_posterior
 from sluice.defence.records import BatchTest
 from sluice.defence.statistics import is_above
@@ -14,6 +20,7 @@ from sluice.stages.paralysis import paralysis_test, shortcut_test
 
 _SAMPLE = 400
 _REJECTED_SAMPLE = 200
+_SPECKLED = 0.03  # the share of clean images that are tried for their speckles alone
 
 
 @dataclass(frozen=True)
@@ -21,6 +28,8 @@ class Probe:
     gain: Tensor
     """NaN where washing was not tried."""
     repairable: Tensor
+    tampering: Tensor
+    """NaN where washing was not tried, and for images that go anyway for their label."""
     tests: tuple[BatchTest, ...]
 
     @property
@@ -55,10 +64,13 @@ def try_washing(batch: Candidates, scores: Tensor, also: Tensor) -> Probe:
     tests = paralysis_test(batch, sample, washed, usable), shortcut_test(batch, order)
 
     tried = torch.zeros_like(rejected).index_fill_(0, doubted[:_REJECTED_SAMPLE], True)
-    probe_all(tried | also | ((before < 0) & ~rejected))
+    speckles = without_shared_noise(batch.gauge.speckles(batch.images), calibration.speckles)
+    speckled = speckles > calibration.speckles.quantile(1 - _SPECKLED)
+    probe_all(tried | also | ((speckled | (before < 0)) & ~rejected))
+    signs = tampering(speckles, after - before, calibration).where(~gain.isnan() & ~rejected, torch.nan)
     # Washing brings the inspector round to a few wrong labels too. Rejected images get a second chance only
     # if it does so more often than that.
     if is_above(int((gain[tried] > cutoff).sum()), int(tried.sum()), min(0.5, levels.repaired_by_chance)):
         probe_all(rejected)
-        return Probe(gain, gain > cutoff, tests)
-    return Probe(gain, (gain > cutoff) & ~rejected, tests)
+        return Probe(gain, gain > cutoff, signs, tests)
+    return Probe(gain, (gain > cutoff) & ~rejected, signs, tests)

@@ -27,6 +27,10 @@ from sluice.store.tables import table_bytes
 
 _ONE_SIDED_IMAGES = 10
 _ONE_SIDED_RATIO = 3
+_DRIFT_NOTE = (
+    "The images differ from the trusted ones in a way that all classes share, as another camera or "
+    "compression would. Their labels were judged with that allowed for."
+)
 
 
 def sanitize(run: Run, base: Manifest, batch: Batch, detection: Detection, washing: Washing) -> Screening:
@@ -34,9 +38,9 @@ def sanitize(run: Run, base: Manifest, batch: Batch, detection: Detection, washi
     images = _after_washing(candidates, washing, scores.wash)
     with track("Judging labels"):
         _record_attacks(candidates, scores, findings)
-        labels = judge_labels(candidates, scores.inspector, images, scores.wash, findings)
+        labels = judge_labels(candidates, scores, images, findings)
         find_copies(candidates, findings)
-        spoilt = _screen_washed(candidates, scores, images, labels.agrees, findings)
+        spoilt = _screen_washed(candidates, scores, images, labels.unrepaired, findings)
 
     posterior = labels.posterior
     attacked = scores.carries_trigger | scores.collides | spoilt
@@ -44,6 +48,7 @@ def sanitize(run: Run, base: Manifest, batch: Batch, detection: Detection, washi
         "score_label": posterior.doubt,
         "score_reconstruction": scores.reconstruction,
         "score_washing_gain": scores.gain,
+        "score_tampering": scores.tampering,
         "score_collision": -scores.distance,
         "score_trigger": scores.trigger,
     }
@@ -65,7 +70,11 @@ def sanitize(run: Run, base: Manifest, batch: Batch, detection: Detection, washi
         verdicts=run.dataset.store.write_at(run.key(f"verdicts-{base.version}.parquet"), table_bytes(table)),
         counts={action: counts[action] for action in get_args(Action)},
         alarms=(*detection.alarms, *filter(None, [label_alarm(candidates, labels)])),
-        notes=(*_unknown_note(candidates), *source_notes(candidates, posterior.wrong)),
+        notes=(
+            *_unknown_note(candidates),
+            *([_DRIFT_NOTE] if labels.drifted else []),
+            *source_notes(candidates, posterior.wrong),
+        ),
         tests=detection.tests,
         detectors=(label_detector, *detection.detectors),
         poisoned_share=float(poisoned.sum() - batch.rejected) / (batch.rows - batch.rejected),
@@ -98,7 +107,7 @@ def _record_attacks(batch: Candidates, scores: Scores, findings: Findings) -> No
 
 
 def _screen_washed(
-    batch: Candidates, scores: Scores, images: Selection, agrees: Tensor, findings: Findings
+    batch: Candidates, scores: Scores, images: Selection, unrepaired: Tensor, findings: Findings
 ) -> Tensor:
     """Record why each image was washed, and return those that washing did not clean."""
     spoilt = torch.zeros_like(scores.wash)
@@ -108,12 +117,12 @@ def _screen_washed(
         spoilt, Finding("perturbed", "quarantined", "It carries noise that washing does not remove.")
     )
     reason = "It still looks like another class after washing."
-    findings.add_all(scores.wash & ~agrees, Finding("perturbed", "quarantined", reason))
+    findings.add_all(unrepaired, Finding("perturbed", "quarantined", reason))
     reason = "Nearly all images that need washing have its label, so the marks of washing would be a trigger."
     findings.add_all(_one_sided(batch, scores.wash), Finding("perturbed", "quarantined", reason))
     for mask, reason in (
         (scores.repairable, "It looks like another class until it is washed."),
-        (scores.noisy, "It carries far more noise than trusted images do."),
+        (scores.noisy, "It carries noise that trusted images lack."),
         (scores.wash, "Its whole batch is washed, under a paralysis alarm."),
     ):
         findings.add_all(mask & scores.wash, Finding("perturbed", "washed", reason))
