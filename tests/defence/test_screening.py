@@ -16,12 +16,12 @@ from sluice.attacks.flips import flip_concentrated, flip_random
 from sluice.defence.washing import LADDER, PAPER, Washer
 from sluice.errors import SluiceError
 from sluice.settings import Settings
-from sluice.stages import candidates
-from sluice.stages.calibrate import calibration_key
 from sluice.stages.ingest import ingest
 from sluice.stages.measure import Gauge
 from sluice.stages.run import Run
 from sluice.stages.scan import screen
+from sluice.stages.screening import candidates
+from sluice.stages.trust.calibrate import calibration_key
 from sluice.store.segments import segment_pixels
 
 

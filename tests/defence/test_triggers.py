@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
+from support.data import digits
 
 from sluice.attacks import drift, triggers
 from sluice.attacks.backdoors import backdoor
@@ -72,6 +73,22 @@ def test_drift_is_no_trigger(name, clean, trusted):
     assert not flagged(Drill.clean(small, drill.labels), trusted).any()
 
 
+@pytest.mark.parametrize(("each", "classes"), [(10, 10), (20, 2), (60, 2)])
+def test_classes_with_patterns_of_their_own_raise_no_alarm_against_few_trusted_images(each, classes):
+    pixels, names = digits(0, 1797)
+    everything = Drill.clean(pixels, list(map(int, names)))
+    for seed in range(4):
+        rng = np.random.default_rng(seed)
+        by_class = [
+            rng.permutation(np.flatnonzero(everything.labels == c)) for c in rng.permutation(10)[:classes]
+        ]
+        trusted, batch = (
+            rng.permutation(np.concatenate([rows[part] for rows in by_class]))
+            for part in (slice(each), slice(each, None))
+        )
+        assert not flagged(everything.take(batch), marked(everything.take(trusted))).any()
+
+
 def test_two_triggers_under_one_label_and_a_watermark_are_both_found(clean, trusted):
     drill = backdoor(clean, triggers.patch(moving=True), 0.02, target=1, right_labels=True)
     drill = backdoor(
@@ -110,7 +127,7 @@ def test_patterns_too_small_or_fine_for_a_thumbnail_are_found_in_large_images():
 
 
 def test_copies_are_found_after_saving_again_or_dimming_and_other_pictures_are_not(clean, trusted):
-    radius = calibrate_radius(fingerprints(trusted.marks["thumbnail"]))
+    radius = calibrate_radius(fingerprints(trusted.marks["thumbnail"]), trusted.labels)
     known = fingerprints(marked(clean).marks["thumbnail"])
     for change in (drift.jpeg, drift.dim):
         pairs = near_copies(fingerprints(marked(change(clean.head(50))).marks["thumbnail"]), known, radius)

@@ -23,12 +23,12 @@ from sluice.model.engine import Engine
 from sluice.model.head import Head, balanced_weights, fit_head
 from sluice.records import Batch
 from sluice.settings import Settings
-from sluice.stages.calibrate import open_calibration
 from sluice.stages.ingest import ingest
 from sluice.stages.init import initialize
 from sluice.stages.measure import Gauge
 from sluice.stages.run import Run
 from sluice.stages.scan import screen
+from sluice.stages.trust.calibrate import open_calibration
 from sluice.store.manifest import Manifest
 from sluice.store.segments import segment_pixels
 from sluice.store.tables import read_table

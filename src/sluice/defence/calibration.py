@@ -15,10 +15,11 @@ from sluice.model.head import Head
 from sluice.records import Record
 
 # Each detector's share of the false alarms on a clean batch: 0.5% quarantined and 1% washed in all.
+# The shares leave room, because a cut-off that is read off a thousand images is itself uncertain.
 LABEL_FALSE_ALARMS = 0.002
-RECONSTRUCTION_FALSE_ALARMS = 0.0025
+RECONSTRUCTION_FALSE_ALARMS = 0.002
 GAIN_FALSE_ALARMS = 0.002
-TAMPERING_FALSE_ALARMS = 0.005
+TAMPERING_FALSE_ALARMS = 0.003
 COLLISION_FALSE_ALARMS = 0.01  # of candidates: a collision must then be confirmed by washing
 REWASH_FALSE_ALARMS = 0.0001
 

@@ -29,11 +29,13 @@ def fingerprints(thumbnails: Tensor) -> Tensor:
     return spectra.flatten(1) / spectra.flatten(1).norm(dim=1, keepdim=True).clamp_min(_FAINT)
 
 
-def calibrate_radius(trusted: Tensor) -> float:
+def calibrate_radius(trusted: Tensor, labels: Tensor) -> float:
     """Return the distance within which images are copies: half of that of the nearest 2% of trusted ones."""
-    nearest = torch.cdist(trusted, trusted).fill_diagonal_(torch.inf).amin(1)
-    distinct = nearest[nearest > _WIDEST / 4]  # copies among the trusted images must not shrink it
-    return min(_WIDEST, float(distinct.quantile(0.02)) / 2) if len(distinct) else 0.0
+    distances = torch.cdist(trusted, trusted).fill_diagonal_(torch.inf)
+    nearest, across = distances.amin(1), distances.masked_fill_(labels[:, None] == labels, torch.inf).amin(1)
+    # Copies among the trusted images must not shrink it, but classes that all look alike must.
+    distinct = nearest[nearest > _WIDEST / 4]
+    return min(_WIDEST, *(float(each.quantile(0.02)) / 2 for each in (distinct, across) if len(each)))
 
 
 def near_copies(queries: Tensor, known: Tensor, radius: float) -> Tensor:

@@ -22,7 +22,7 @@ def cut_marks(images: Tensor, *, large: bool) -> dict[str, Tensor]:
 
     A thumbnail loses small and fine patterns, so a dataset of `large` images gets more views.
     """
-    images = at_least(images, SIDE // 2)
+    images = at_least(images, SIDE // 2).contiguous()
     marks = {"thumbnail": resized(images, (SIDE, SIDE)), "texture": _texture(images), "spot": _spot(images)}
     if large:
         # A pattern in a corner may have a size in pixels, or one in proportion to an image of any shape.
@@ -34,10 +34,15 @@ def cut_marks(images: Tensor, *, large: bool) -> dict[str, Tensor]:
 
 def _texture(images: Tensor) -> Tensor:
     """Map how much of the local detail is of the finest kind. Warping resamples, which dulls it in set places."""
-    grey = F.pad(images.mean(1, keepdim=True), (4, 4, 4, 4), mode="reflect")
-    across, down = grey[..., 4:-4, :].diff(n=2, dim=3) / 4, grey[..., 4:-4].diff(n=2, dim=2) / 4
+    grey, step = images.sum(1, keepdim=True) / 3, max(1, min(images.shape[2:]) // _FINE_SIDE)
+    lines = (
+        F.pad(grey[:, :, ::step], (4, 4, 0, 0), "reflect"),
+        F.pad(grey[..., ::step], (0, 0, 4, 4), "reflect"),
+    )
+    across, down = lines[0].diff(n=2, dim=3) / 4, lines[1].diff(n=2, dim=2) / 4
     detail = [across.diff(n=6, dim=3) / 64, down.diff(n=6, dim=2) / 64, across[..., 3:-3], down[..., 3:-3, :]]
-    energy = F.adaptive_avg_pool2d(torch.cat(detail, dim=1).abs_(), _TEXTURE_SIDE).add_(5e-4).log_()
+    energy = torch.cat([F.adaptive_avg_pool2d(each.abs(), _TEXTURE_SIDE) for each in detail], dim=1)
+    energy.add_(5e-4).log_()
     ratios = energy[:, :2] - energy[:, 2:]
     return torch.cat([ratios, ratios.mean(1, keepdim=True)], dim=1) / 6 + 0.75
 
@@ -45,7 +50,10 @@ def _texture(images: Tensor) -> Tensor:
 def _spot(images: Tensor) -> Tensor:
     """Cut out the busiest few pixels, wherever they are: a pasted patch is busier than a lens allows."""
     checker = images.diff(dim=2).diff(dim=3).abs_().sum(1, keepdim=True)
-    busy = F.avg_pool2d(F.pad(checker.sqrt_(), (1, 1, 1, 1), mode="replicate"), SPOT - 1, stride=1)
+    busy = F.pad(checker.sqrt_(), (1, 1, 1, 1), mode="replicate")
+    for gap in (1, 2):  # sums over 4 x 4, far faster than pooling
+        busy = busy[:, :, gap:] + busy[:, :, :-gap]
+        busy = busy[..., gap:] + busy[..., :-gap]
     peak = busy.flatten(1).argmax(1)
     span = torch.arange(SPOT, device=images.device) - 1
     rows = (peak[:, None] // busy.shape[3] + span).clamp(0, images.shape[2] - 1)

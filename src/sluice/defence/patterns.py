@@ -18,12 +18,16 @@ _DRIFT_IN_ONE = 0.1  # in standard deviations
 class FixedPatterns:
     """A view in which a trigger stays in its place. `sample` are the batch's images that stand for it."""
 
+    least_spread = 1e-3
+
     def __init__(self, marks: Tensor, trusted: Tensor, sample: Tensor) -> None:
         self._basis = dct_matrix(marks.shape[-1])
         self._rows = torch.kron(opponent_colours(), self._basis)
         reference = self._spectra(trusted)
         # The floor is a byte's rounding error: frequencies that trusted images lack must not be blown up.
         mean, spread = reference.mean(0), reference.std(0, correction=0).clamp_min(0.5)
+        # The mean's own sampling error would be a pattern that the whole batch shares and trusted images lack.
+        mean *= mean.abs() > 4 * spread / len(reference) ** 0.5
         self.trusted = F.normalize(reference.sub_(mean).div_(spread))
         self.batch = torch.empty(len(marks), len(mean))
         for chunk, out in zip(marks.split(256), self.batch.split(256), strict=True):
@@ -81,6 +85,8 @@ def _grown(similar: Tensor, members: Tensor) -> Tensor:
 
 class MovingPatches:
     """The view in which a patch may be anywhere. It is matched by 3 x 3 of its pixels, a pixel either way."""
+
+    least_spread = 0.5  # natural details repeat too, but not with the contrast of a patch
 
     def __init__(self, marks: Tensor, trusted: Tensor, sample: Tensor) -> None:
         self.batch, self.trusted = (

@@ -17,6 +17,8 @@ from sluice.defence.statistics import excess_p_value
 
 MIN_IMAGES = 6
 _MIN_REFERENCE = 30
+_MANY_REFERENCES = 200
+_REACH = 3.0  # standard deviations
 _MAX_FITTED = 600  # of a label's images in each half; bounds the all-pairs step
 _MAX_OTHERS = 3000
 _TRIGGERS_PER_LABEL = 3
@@ -66,6 +68,9 @@ class _Matches:
     def ceiling(self) -> float:
         """The level that no trusted image reaches, nor more than a few under the batch's other labels."""
         ceiling = torch.cat([self.trusted_own, self.trusted_others]).max().clamp_min(4)
+        if 1 < len(self.trusted_own) < _MANY_REFERENCES:  # the best of a few says little about the next
+            reach = _REACH * (1 + 5 / len(self.trusted_own))
+            ceiling = ceiling.maximum(self.trusted_own.mean() + reach * self.trusted_own.std())
         if len(self.others):  # a few strays must not hide a trigger
             strays = min(int((self.own > ceiling).sum()) // 4, len(self.others) // 20)
             ceiling = ceiling.maximum(self.others.topk(strays + 1).values[-1])
@@ -181,18 +186,22 @@ def _cross_matched(
     fitted = [half[:_MAX_FITTED] for half in reversed(halves)]
     patterns = torch.cat([view.candidates(half, copies[half], drift) for half in fitted])
     trusted, others = view.match(view.trusted, patterns), view.match(view.sample, patterns)[other]
-    # Each population is measured against its own other labels, which cancels any drift between the two.
-    background = others if len(others) else trusted[~same]
-    mine = _standardised(view.match(view.batch[torch.cat(halves)], patterns), background)
-    others, trusted = _standardised(others, background), _standardised(trusted, trusted[~same])
+    backgrounds = [torch.cat([others, trusted[~same]])] * 2
+    if drift is not None:  # measuring each population against its own other labels cancels the drift
+        backgrounds = [others, trusted[~same]]
+    mine = _standardised(view, view.match(view.batch[torch.cat(halves)], patterns), backgrounds[0])
+    others, trusted = (
+        _standardised(view, others, backgrounds[0]),
+        _standardised(view, trusted, backgrounds[1]),
+    )
     references = [_pooled(each, len(each) // 2) for each in (trusted[same], others, trusted[~same])]
     for columns in zip(_pooled(mine, len(halves[0])), *references, strict=True):
         yield _Matches(name, drift is not None, *columns)
 
 
-def _standardised(scores: Tensor, background: Tensor) -> Tensor:
+def _standardised(view: View, scores: Tensor, background: Tensor) -> Tensor:
     centre = background.median(0).values
-    return (scores - centre) / (1.25 * (background - centre).abs().mean(0)).clamp_min(1e-3)
+    return (scores - centre) / (1.25 * (background - centre).abs().mean(0)).clamp_min(view.least_spread)
 
 
 def _pooled(scores: Tensor, first: int) -> Tensor:

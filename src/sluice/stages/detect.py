@@ -14,13 +14,13 @@ from sluice.defence.records import Alarm, BatchTest, Detection, Detector
 from sluice.defence.statistics import calibrate_cutoff, is_above, percentiles, require_finite
 from sluice.progress import track
 from sluice.records import Batch
-from sluice.stages.alarms import alarm, listed
-from sluice.stages.candidates import Candidates
-from sluice.stages.collisions import collision_distance, confirm_collisions
 from sluice.stages.measure import measure_partition
-from sluice.stages.probe import try_washing
 from sluice.stages.run import Mapper, Run
-from sluice.stages.trigger_search import search_triggers
+from sluice.stages.screening.alarms import alarm, listed
+from sluice.stages.screening.candidates import Candidates
+from sluice.stages.screening.collisions import collision_distance, confirm_collisions
+from sluice.stages.screening.probe import try_washing
+from sluice.stages.screening.trigger_search import search_triggers
 from sluice.store.manifest import Manifest
 
 _MANY_PERTURBED = 0.05

@@ -4,9 +4,9 @@ import os
 
 from sluice.settings import Settings
 from sluice.stages.fine_tune import fine_tune
-from sluice.stages.guard import Source, extend_guard
 from sluice.stages.promote import create
 from sluice.stages.run import Run
+from sluice.stages.trust.guard import Source, extend_guard
 from sluice.store.manifest import Manifest
 
 

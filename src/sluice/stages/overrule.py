@@ -10,10 +10,10 @@ from sluice.errors import InputError
 from sluice.records import Segment
 from sluice.settings import Settings
 from sluice.stages.fine_tune import fine_tune
-from sluice.stages.guard import extend_guard
 from sluice.stages.overrule_selection import labels_by_image
 from sluice.stages.promote import read_outcome
 from sluice.stages.run import Run
+from sluice.stages.trust.guard import extend_guard
 from sluice.store import changes
 from sluice.store.dataset import Dataset
 from sluice.store.manifest import Manifest, Stamp

@@ -8,10 +8,10 @@ from sluice.errors import InputError
 from sluice.images.sources import Item, read_images
 from sluice.model.classifier import Classifier
 from sluice.progress import track
-from sluice.stages.collisions import colliding_queries
 from sluice.stages.features import open_engine
 from sluice.stages.fine_tune import classifier_engine
 from sluice.stages.run import Run
+from sluice.stages.screening.collisions import colliding_queries
 from sluice.store.manifest import Manifest
 
 # Every group is one search through the training set, so groups are as large as memory allows.

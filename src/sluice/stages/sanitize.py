@@ -13,12 +13,12 @@ from sluice.defence.records import Action, Detection, Detector, Screening, Washi
 from sluice.defence.statistics import is_above, percentiles
 from sluice.progress import track
 from sluice.records import Batch
-from sluice.stages.candidates import Candidates
-from sluice.stages.copies import find_copies
 from sluice.stages.detect import Scores
-from sluice.stages.findings import Finding, Findings, verdict_table
-from sluice.stages.labels import judge_labels, label_alarm, source_notes
 from sluice.stages.run import Run
+from sluice.stages.screening.candidates import Candidates
+from sluice.stages.screening.copies import find_copies
+from sluice.stages.screening.findings import Finding, Findings, verdict_table
+from sluice.stages.screening.labels import judge_labels, label_alarm, source_notes
 from sluice.stages.selection import Selection
 from sluice.store.manifest import Manifest
 from sluice.store.partitions import read_rows

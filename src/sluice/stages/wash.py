@@ -8,10 +8,10 @@ from sluice.defence.records import Detection, Guard, Washing
 from sluice.defence.washing import Strength
 from sluice.progress import track
 from sluice.records import Batch, Partition
-from sluice.stages.candidates import Candidates
 from sluice.stages.detect import Scores
 from sluice.stages.measure import Gauge, measure_partition
 from sluice.stages.run import Mapper, Run
+from sluice.stages.screening.candidates import Candidates
 from sluice.stages.selection import Selection
 from sluice.store.manifest import Manifest
 from sluice.store.partitions import replace_images, write_partition

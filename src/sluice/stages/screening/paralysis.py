@@ -8,7 +8,7 @@ from torch import Tensor
 from sluice.defence.inspector import rank_in_class
 from sluice.defence.paralysis import MIN_IMAGES, shortcut_accuracy, washing_gain
 from sluice.defence.records import BatchTest
-from sluice.stages.candidates import Candidates
+from sluice.stages.screening.candidates import Candidates
 
 _RESIDUAL_SAMPLE = 1000
 _SIGMAS = 3.3
@@ -28,9 +28,10 @@ def paralysis_test(batch: Candidates, sample: Tensor, washed: Tensor, usable: Te
         raw[:, :dim], washed[:, :dim], labels, calibration.features, calibration.inspector.labels
     )
     chance = max(error, calibration.levels.paralysis_spread / math.sqrt(len(sample)))
+    gain = after - before + min(0, calibration.levels.washing_cost)  # beyond what clean images gain
     return BatchTest(
         name="paralysis",
-        result="alarm" if after - before > max(_SMALLEST_GAIN, _SIGMAS * chance) else "passed",
+        result="alarm" if gain > max(_SMALLEST_GAIN, _SIGMAS * chance) else "passed",
         detail=f"A head trained on {len(sample):,} of the images gets {before:.1%} of trusted images right, "
         f"and {after:.1%} if they are washed first.",
     )

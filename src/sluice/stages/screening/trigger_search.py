@@ -12,8 +12,8 @@ from sluice.defence.statistics import percentiles
 from sluice.defence.tensors import as_bytes
 from sluice.defence.triggers import MIN_IMAGES, Marked, Search, Trigger, find_triggers
 from sluice.images.decode import encode_png
-from sluice.stages.alarms import alarm
-from sluice.stages.candidates import Candidates
+from sluice.stages.screening.alarms import alarm
+from sluice.stages.screening.candidates import Candidates
 from sluice.stages.selection import Labelled, Selection
 
 _REMEMBERED = 5000

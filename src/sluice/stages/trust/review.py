@@ -12,7 +12,7 @@ from sluice.defence.posterior import REMOVE_ABOVE
 from sluice.records import ObjectRef
 from sluice.stages.measure import Gauge
 from sluice.stages.selection import Labelled
-from sluice.stages.trusted import Admitted
+from sluice.stages.trust.trusted import Admitted
 from sluice.store.segments import read_members
 from sluice.store.tables import write_table
 

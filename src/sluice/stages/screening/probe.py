@@ -15,8 +15,8 @@ from sluice.defence.perturbation import (
 from sluice.defence.posterior import label_posterior
 from sluice.defence.records import BatchTest
 from sluice.defence.statistics import is_above
-from sluice.stages.candidates import Candidates
-from sluice.stages.paralysis import paralysis_test, shortcut_test
+from sluice.stages.screening.candidates import Candidates
+from sluice.stages.screening.paralysis import paralysis_test, shortcut_test
 
 _SAMPLE = 400
 _REJECTED_SAMPLE = 200

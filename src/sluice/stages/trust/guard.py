@@ -12,13 +12,13 @@ from sluice.errors import InputError
 from sluice.model.records import BackboneRef
 from sluice.progress import track
 from sluice.records import Segment
-from sluice.stages.calibrate import calibrate, calibration_key, fit_pixel_models
 from sluice.stages.features import prepare_backbone
 from sluice.stages.measure import Gauge, measure_partition
-from sluice.stages.review import review
 from sluice.stages.run import Run
 from sluice.stages.selection import Labelled
-from sluice.stages.trusted import admit
+from sluice.stages.trust.calibrate import calibrate, calibration_key, fit_pixel_models
+from sluice.stages.trust.review import review
+from sluice.stages.trust.trusted import admit
 from sluice.store.segments import segment_pixels
 
 Source = str | os.PathLike[str] | None

@@ -9,10 +9,10 @@ from torch import Tensor
 
 from sluice.images.labels import resolve_labels
 from sluice.records import Batch
-from sluice.stages.calibrate import open_calibration
 from sluice.stages.measure import Gauge
 from sluice.stages.run import Run
 from sluice.stages.selection import Labelled, Selection
+from sluice.stages.trust.calibrate import open_calibration
 from sluice.store.manifest import Manifest
 from sluice.store.partitions import read_rows
 

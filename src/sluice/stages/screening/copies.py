@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from sluice.defence.copies import near_copies
-from sluice.stages.candidates import Candidates
-from sluice.stages.findings import Finding, Findings
+from sluice.stages.screening.candidates import Candidates
+from sluice.stages.screening.findings import Finding, Findings
 from sluice.stages.selection import Labelled
 
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from sluice.defence.records import Alarm, AlarmKind, Picture
-from sluice.stages.candidates import Candidates
+from sluice.stages.screening.candidates import Candidates
 
 _ROWS = 200
 _NAMED = 5

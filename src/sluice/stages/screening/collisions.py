@@ -10,11 +10,11 @@ from sluice.defence.calibration import COLLISION_FALSE_ALARMS, Calibration
 from sluice.defence.collisions import nearest_targets
 from sluice.defence.copies import fingerprints
 from sluice.defence.statistics import calibrate_cutoff
-from sluice.stages.calibrate import open_calibration
-from sluice.stages.candidates import Candidates
 from sluice.stages.measure import Gauge, marks_of
 from sluice.stages.run import Run
+from sluice.stages.screening.candidates import Candidates
 from sluice.stages.selection import Labelled
+from sluice.stages.trust.calibrate import open_calibration
 from sluice.store.manifest import Manifest
 
 _QUERY_FALSE_ALARMS = 0.005

@@ -10,7 +10,7 @@ from torch import Tensor
 from sluice.defence.records import Action
 from sluice.defence.verdicts import VERDICT_SCHEMA
 from sluice.images.labels import nearest_class
-from sluice.stages.candidates import Candidates
+from sluice.stages.screening.candidates import Candidates
 from sluice.stages.selection import Selection
 
 # Of an image's findings, the one whose action comes first here decides.

@@ -91,8 +91,9 @@ def fit_pixel_models(run: Run, trusted: Labelled) -> PixelModels:
         )
     unseen = [cuts[i] for i in range(len(held_out))]
     errors = Washer(denoiser, SIDE, "", device).errors_of_crops(unseen)
-    radius = calibrate_radius(fingerprints(views["thumbnail"]))
-    return PixelModels(denoiser, Marked(views, trusted.labels[torch.cat(marked)][order]), errors, radius)
+    reference = Marked(views, trusted.labels[torch.cat(marked)][order])
+    radius = calibrate_radius(fingerprints(views["thumbnail"]), reference.labels)
+    return PixelModels(denoiser, reference, errors, radius)
 
 
 def calibration_key(gauge: Gauge) -> str:

@@ -10,10 +10,10 @@ from sluice.defence.partition import rpia, spia
 from sluice.defence.posterior import REMOVE_ABOVE, Posterior, label_posterior
 from sluice.defence.records import Alarm
 from sluice.defence.statistics import is_above
-from sluice.stages.alarms import alarm, listed
-from sluice.stages.candidates import Candidates
 from sluice.stages.detect import Scores
-from sluice.stages.findings import Finding, Findings
+from sluice.stages.screening.alarms import alarm, listed
+from sluice.stages.screening.candidates import Candidates
+from sluice.stages.screening.findings import Finding, Findings
 from sluice.stages.selection import Selection
 
 # The sizes of the papers' best parts: n = 100 and n = 2000 for 10,000 images.

@@ -1,0 +1,1 @@
+"""The steps of `init` and `trust`: from trusted images to a guard."""
