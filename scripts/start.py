@@ -66,7 +66,7 @@ def main() -> int:
     if options.task == "test":
         # The tests' images are tiny, so two processes of one thread beat one process of many.
         environment.update(OMP_NUM_THREADS="1", MKL_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
-        pytest = [PYTHON, "-m", "pytest", "--numprocesses=2", "--dist=loadfile", *rest]
+        pytest = [str(PYTHON), "-m", "pytest", "--numprocesses=2", "--dist=loadfile", *rest]
         return subprocess.run(pytest, cwd=ROOT, env=environment).returncode
     return 0
 
