@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from sluice.defence.inspector import fit_inspector, rank_in_class
-from sluice.defence.posterior import calibrate_floor, label_posterior
+from sluice.defence.posterior import calibrate_floor, label_posterior, tempered
 from sluice.defence.stacking import fit_stack
 from sluice.defence.statistics import calibrate_cutoff, excess_p_value
 from sluice.errors import SluiceError
@@ -36,9 +36,10 @@ def errors(likelihoods, labels, wrong, **options):
 def test_the_share_of_wrong_labels_is_estimated(share, classes):
     truth, _, likelihoods = draw(3000, classes)
     wrong = torch.rand(3000) < share
-    posterior = label_posterior(likelihoods, flipped(truth, wrong, classes), floor=FLOOR)
+    flipped_labels = flipped(truth, wrong, classes)
+    posterior = label_posterior(likelihoods, flipped_labels, floor=FLOOR)
     assert float(posterior.wrong.mean()) == pytest.approx(float(wrong.float().mean()), abs=0.02)
-    assert posterior.beliefs.sum(1).allclose(torch.ones(3000), atol=1e-4)
+    assert (posterior.likeliest != flipped_labels).all()
 
 
 def test_a_run_of_wrong_labels_is_found_better_than_the_same_labels_shuffled():
@@ -79,6 +80,15 @@ def test_the_floor_keeps_to_its_false_alarms():
     assert 0.0005 < label_posterior(likelihoods, truth, floor=floor).removed.float().mean() < 0.003
 
 
+def test_only_a_weak_inspector_is_softened_much():
+    truth, _, likelihoods = draw(3000)
+    labels = flipped(truth, torch.rand(3000) < 0.2)
+    assert tempered(1.3 * likelihoods, labels, 0.3).allclose(likelihoods, rtol=0.1, atol=0.1)
+    assert tempered(1.3 * likelihoods, labels, 0.97).allclose(
+        (1.3 * likelihoods).log_softmax(1), rtol=0.02, atol=0.02
+    )
+
+
 def test_a_nan_fails_closed():
     truth, _, likelihoods = draw(50)
     likelihoods[7, 0] = torch.nan
@@ -101,7 +111,7 @@ def test_a_refit_learns_from_the_batch_but_no_image_vouches_for_itself():
     inspector, features = fit_inspector(widened(few[1]), few[0], CLASSES).inspector, widened(points)
     scores, wrong = inspector.members.scores(features), torch.arange(2000) < 100
     labels = flipped(truth, wrong)
-    after = inspector.refitted(features, scores, torch.eye(CLASSES)[labels]).argmax(1)
+    after = inspector.refitted(features, scores, labels, torch.zeros(2000)).argmax(1)
     before = inspector.stack.log_likelihoods(scores).argmax(1)
     assert (after == truth).float().mean() > (before == truth).float().mean() + 0.05
     assert (after == labels)[wrong].float().mean() < 0.06

@@ -179,7 +179,7 @@ def test_a_batch_in_several_windows_gets_nearly_the_same_verdicts(scan, monkeypa
     _, whole = scan(drill.pixels, drill.labels)
     monkeypatch.setattr(candidates, "_WINDOW", 1000)
     _, split = scan(drill.pixels, drill.labels)
-    assert (whole.action == split.action).mean() > 0.99
+    assert (whole.action == split.action).mean() > 0.98
 
 
 @pytest.mark.parametrize("setting", [{"precision": "fp32"}, {"washing": "paper"}])

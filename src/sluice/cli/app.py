@@ -2,6 +2,7 @@
 
 import difflib
 import functools
+import gc
 import importlib
 import importlib.metadata
 from collections.abc import Callable
@@ -111,4 +112,9 @@ def sluice(
 
 
 def main() -> None:
-    app(prog_name="sluice")
+    # Importing torch and Prefect makes millions of objects that live to the end; searching them costs seconds.
+    gc.set_threshold(100_000)
+    try:
+        app(prog_name="sluice")
+    finally:
+        gc.freeze()

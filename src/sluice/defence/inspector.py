@@ -17,6 +17,7 @@ FOLDS = 5
 _MAX_SUPPORT = 5000
 _LANDMARKS = 1024
 _RIDGE = 0.1
+_WORTH_A_REFIT = 0.1  # of the trusted images; a smaller batch has little to teach
 _FEWEST_FOR_DRIFT = 20
 _DRIFT = 0.003  # of the features' variance; less changes no verdict
 
@@ -67,14 +68,19 @@ class Inspector:
         shared, shift = (first * second).mean(), (first + second) / 2
         return shift * (shared / shift.square().mean()) * self.members.scale if shared > _DRIFT else None
 
-    def refitted(self, features: Tensor, scores: Tensor, beliefs: Tensor) -> Tensor:
-        """Return log-likelihoods that also draw on the other images given, whose classes are `beliefs`.
+    def refitted(self, features: Tensor, scores: Tensor, labels: Tensor, wrong: Tensor) -> Tensor:
+        """Return log-likelihoods that also draw on the other images given, as far as their labels are not `wrong`.
 
         Each image is left out of its own judgement, and the result is calibrated on trusted images alone.
         """
         known = len(self.labels)
+        if len(features) < _WORTH_A_REFIT * known:
+            return self.stack.log_likelihoods(scores)
         points = torch.cat([self.members.support[:known], self.members.normalised(features)])
-        targets = torch.cat([F.one_hot(self.labels, beliefs.shape[1]).float(), beliefs])
+        # A doubted label teaches nothing. Putting our own guess in its place would only make us surer of it.
+        classes = scores.shape[1]
+        targets = F.one_hot(torch.cat([self.labels, labels]), classes).float()
+        targets[known:].lerp_(torch.tensor(1 / classes), wrong[:, None])
         third = _left_out(points, targets)[..., None]
         stack = fit_stack(torch.cat([self.unseen, third[:known]], dim=2), self.labels)
         return stack.log_likelihoods(torch.cat([scores, third[known:]], dim=2))

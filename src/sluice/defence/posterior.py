@@ -26,6 +26,7 @@ _RATES = torch.linspace(-9, 6, 61)
 _BLOCK = 10  # images in a row that share a state
 _SWITCH = 0.002
 _SWEEPS = 4
+_MOST_SOFTENING = 0.4  # for each unit of the inspector's error rate
 _LOWEST_RATE, _HIGHEST_FLOOR = 1e-4, 0.02
 
 
@@ -35,8 +36,8 @@ class Posterior:
     """(N,) the probability of a wrong label, by the batch's own evidence."""
     doubt: Tensor
     """(N,) the same, but never lower than in a clean batch: a good neighbourhood buys no pass."""
-    beliefs: Tensor
-    """(N, classes) what each image shows."""
+    likeliest: Tensor
+    """(N,) the class that each image shows if its label is wrong."""
 
     @property
     def removed(self) -> Tensor:
@@ -48,7 +49,7 @@ def label_posterior(
 ) -> Posterior:
     """Weigh (N, classes) `log_likelihoods` against the given `labels`, which are in batch order."""
     if not len(labels):
-        return Posterior(torch.empty(0), torch.empty(0), log_likelihoods)
+        return Posterior(torch.empty(0), torch.empty(0), labels)
     likelihoods = require_finite("inspector's prediction", log_likelihoods).clamp_min(-30).exp()
     own = likelihoods.gather(1, labels[:, None])[:, 0]
     others = likelihoods.scatter_(1, labels[:, None], 0)
@@ -68,7 +69,25 @@ def label_posterior(
         evidence, shown = (mixed.sum(1) / own).log().clamp_min(-60), F.normalize(mixed, p=1, eps=1e-30)
     wrong = require_finite("label posterior", (prior + evidence).sigmoid())
     doubt = wrong.maximum((blind + torch.tensor(floor).logit()).sigmoid())
-    return Posterior(wrong, doubt, (shown * wrong[:, None]).scatter_(1, labels[:, None], 1 - wrong[:, None]))
+    return Posterior(wrong, doubt, shown.scatter_(1, labels[:, None], -1).argmax(1))
+
+
+def tempered(log_likelihoods: Tensor, labels: Tensor, accuracy: float) -> Tensor:
+    """Soften a weak inspector's likelihoods if that explains the labels better than more wrong ones would.
+
+    A strong inspector is hardly softened, or labels that are wrong but plausible would excuse themselves.
+    """
+    if not len(labels):
+        return log_likelihoods
+    rates = _RATES.sigmoid()[:, None]
+
+    def explained(factor: float) -> float:
+        own = (log_likelihoods * factor).softmax(1).gather(1, labels[:, None])[:, 0]
+        other = (1 - own) / (log_likelihoods.shape[1] - 1)
+        return max(float(own.lerp(other, rate).add_(1e-30).log_().sum()) for rate in rates[::2])
+
+    factors = np.linspace(1, 1 - _MOST_SOFTENING * (1 - accuracy), 4).tolist()
+    return (log_likelihoods * max(factors, key=explained)).log_softmax(1)
 
 
 def calibrate_floor(log_likelihoods: Tensor, *, false_alarms: float) -> float:

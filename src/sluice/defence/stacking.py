@@ -8,7 +8,7 @@ from torch import Tensor
 
 from sluice.model.head import balanced_weights
 
-_MAX_WRONG = 0.05
+_MAX_WRONG = 0.04
 _BIAS_PRECISION = 4.0
 _STEPS = 15
 
@@ -46,13 +46,15 @@ def _fit(scores: Tensor, labels: Tensor, start: Tensor, *, precision: float) -> 
     scores = scores * start
     # As in Platt scaling: a small set without a single error does not prove that there are none.
     targets = F.one_hot(labels, classes) * (1 - 1 / (count + 2)) + 1 / (count + 2) / classes
-    balance, wrong = balanced_weights(labels), 0.01
+    # A weak classifier cannot tell wrong labels from its own errors, and would be made overconfident.
+    most_wrong = _MAX_WRONG * float((scores.sum(2).argmax(1) == labels).float().mean()) ** 2 + 1e-6
+    balance, wrong = balanced_weights(labels), most_wrong / 4
     stack = Stack(torch.ones(members), torch.zeros(classes))
     for _ in range(_STEPS):
         p = stack.log_likelihoods(scores).exp()
         right = (1 - wrong) * p.gather(1, labels[:, None])
         right = right / (right + wrong / classes)
-        wrong = min(_MAX_WRONG, float((1 - right).mean()) + 1e-6)
+        wrong = min(most_wrong, float((1 - right).mean()) + 1e-6)
         weight = balance[:, None] * right
         centred = scores - (p[..., None] * scores).sum(1, keepdim=True)
         gradient = torch.einsum("nc,ncm->m", weight * targets, centred) - precision * (stack.weights - 1)

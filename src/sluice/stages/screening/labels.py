@@ -7,7 +7,7 @@ from torch import Tensor
 
 from sluice.defence.looks import LOOKS
 from sluice.defence.partition import rpia, spia
-from sluice.defence.posterior import REMOVE_ABOVE, Posterior, label_posterior
+from sluice.defence.posterior import REMOVE_ABOVE, Posterior, label_posterior, tempered
 from sluice.defence.records import Alarm
 from sluice.defence.statistics import is_above
 from sluice.stages.detect import Scores
@@ -49,7 +49,7 @@ def judge_labels(batch: Candidates, detected: Scores, images: Selection, finding
     windows = [window[~perturbed[window]] for window in batch.windows() if not perturbed[window].all()]
 
     def weigh() -> Posterior:
-        both = likelihoods.lerp(after, share).log_softmax(1)
+        both = tempered(likelihoods.lerp(after, share), batch.labels, calibration.levels.head_accuracy)
         return label_posterior(
             both, batch.labels, floor=calibration.levels.floor, sources=batch.source_groups
         )
@@ -62,10 +62,12 @@ def judge_labels(batch: Candidates, detected: Scores, images: Selection, finding
             aligned[window] = inspector.members.scores(features - drift)
             likelihoods[window] = inspector.stack.log_likelihoods(aligned[window])
 
-    beliefs = weigh().beliefs
+    wrong = weigh().wrong
     for window, drift in zip(windows, drifts, strict=True):
         features = batch.gauge.features(batch.images[window]).sub_(0 if drift is None else drift)
-        likelihoods[window] = inspector.refitted(features, aligned[window], beliefs[window])
+        likelihoods[window] = inspector.refitted(
+            features, aligned[window], batch.labels[window], wrong[window]
+        )
 
     doubt = weigh().doubt
     for window in windows:
@@ -73,13 +75,12 @@ def judge_labels(batch: Candidates, detected: Scores, images: Selection, finding
         likelihoods[again] = (likelihoods[again] + _second_look(batch, again, raw[again])).log_softmax(1)
     posterior = weigh()
 
-    likeliest = posterior.beliefs.scatter(1, batch.labels[:, None], -1).argmax(1)
     removed = (
         posterior.removed if batch.run.settings.sanitizer == "auto" else _by_parts(batch, scores[..., 0])
     )
     for i in removed.nonzero()[:, 0].tolist():
         if posterior.doubt[i] > REMOVE_ABOVE:
-            suggested = batch.classes[likeliest[i]]
+            suggested = batch.classes[posterior.likeliest[i]]
             reason = (
                 f"It looks like {suggested!r}, not {batch.classes[batch.labels[i]]!r}: "
                 f"the label is wrong with probability {posterior.doubt[i]:.0%}."
@@ -97,12 +98,11 @@ def judge_labels(batch: Candidates, detected: Scores, images: Selection, finding
 
 def _second_look(batch: Candidates, positions: Tensor, scores: Tensor) -> Tensor:
     """Return how the log-likelihoods change when other views of the images are averaged in."""
-    inspector, images = batch.calibration.inspector, batch.images[positions]
-    others = [
-        inspector.members.scores(batch.gauge.features_after(images, LOOKS[name]))
-        for name in batch.calibration.levels.looks
-    ]
-    return (torch.stack([scores, *others]).mean(0) - scores) @ inspector.stack.weights
+    inspector, looks, total = batch.calibration.inspector, batch.calibration.levels.looks, scores.clone()
+    for within, part in batch.images[positions].by_partition():
+        for name in looks:
+            total[within] += inspector.members.scores(batch.gauge.features_after(part, LOOKS[name]))
+    return (total / (len(looks) + 1) - scores) @ inspector.stack.weights
 
 
 def _by_parts(batch: Candidates, logits: Tensor) -> Tensor:
