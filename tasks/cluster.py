@@ -11,6 +11,7 @@ from prefect.cache_policies import NO_CACHE
 
 from sluice.errors import InputError, SluiceError
 from sluice.settings import Settings
+from sluice.stages.measure import two_at_a_time
 from sluice.stages.run import Mapper
 from sluice.tasks.gpu import device_slot
 
@@ -26,14 +27,14 @@ def _partition(call: Callable[[], Any], settings: Settings, gpu: bool) -> Any:
 
 @contextmanager
 def spread(settings: Settings, *, gpu: bool) -> Iterator[Mapper]:
-    """Yield the mapper for a stage: over the cluster if a scheduler is set, else `map`.
+    """Yield the mapper for a stage: over the cluster if a scheduler is set, else on this machine.
 
     Whoever computes holds the GPU slot. A stage that held one while it waited for the cluster would starve a
     Dask worker on the same device.
     """
     if settings.dask_scheduler is None:
         with device_slot(settings) if gpu else nullcontext():
-            yield map
+            yield two_at_a_time if gpu else map
         return
     try:
         from prefect_dask import DaskTaskRunner

@@ -14,7 +14,7 @@ from sluice.defence.records import Alarm, BatchTest, Detection, Detector
 from sluice.defence.statistics import calibrate_cutoff, is_above, percentiles, require_finite
 from sluice.progress import track
 from sluice.records import Batch
-from sluice.stages.measure import measure_partition
+from sluice.stages.measure import measure_partition, two_at_a_time
 from sluice.stages.run import Mapper, Run
 from sluice.stages.screening.alarms import alarm, listed
 from sluice.stages.screening.candidates import Candidates
@@ -56,7 +56,7 @@ class Scores:
         return cls(**safetensors.torch.load(run.dataset.store.read(detection.scores)))
 
 
-def detect(run: Run, base: Manifest, batch: Batch, *, mapper: Mapper = map) -> Detection:
+def detect(run: Run, base: Manifest, batch: Batch, *, mapper: Mapper = two_at_a_time) -> Detection:
     candidates, guard, dataset = Candidates(run, base, batch), base.guard, run.dataset
     gauge, calibration = candidates.gauge, candidates.calibration
     parts = (part for _, part in candidates.images.by_partition())

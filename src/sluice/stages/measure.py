@@ -1,7 +1,8 @@
 """All that screening needs from an image's pixels, computed once and cached in the store."""
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,6 +16,7 @@ from sluice.defence.statistics import require_finite
 from sluice.defence.tensors import stacks
 from sluice.defence.washing import Strength, Washer
 from sluice.images.decode import image_id
+from sluice.images.threads import ordered_map
 from sluice.model.device import autocast_dtype, choose_device
 from sluice.model.records import BackboneRef
 from sluice.records import ObjectRef, Partition
@@ -136,6 +138,11 @@ def marks_of(pixels: Sequence[np.ndarray], large: bool, device: torch.device) ->
     return _gathered(
         ((where, cut_marks(stack, large=large)) for where, stack in stacks(pixels, device)), len(pixels)
     )
+
+
+def two_at_a_time(work: Callable[[Any], Any], items: Iterable[Any]) -> Iterator[Any]:
+    """A mapper for one machine: while one partition is in the backbone, the next is decoded and measured."""
+    return ordered_map(work, items, 2)
 
 
 def measure_partition(run: Run, backbone: BackboneRef, pixels: ObjectRef, images: Selection) -> int:

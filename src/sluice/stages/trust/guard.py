@@ -13,7 +13,7 @@ from sluice.model.records import BackboneRef
 from sluice.progress import track
 from sluice.records import Segment
 from sluice.stages.features import prepare_backbone
-from sluice.stages.measure import Gauge, measure_partition
+from sluice.stages.measure import Gauge, measure_partition, two_at_a_time
 from sluice.stages.run import Run
 from sluice.stages.selection import Labelled
 from sluice.stages.trust.calibrate import calibrate, calibration_key, fit_pixel_models
@@ -53,7 +53,7 @@ def extend_guard(
 
     parts = [part for each in (known, targets) for _, part in each.images.by_partition()]
     with track("Embedding", sum(map(len, parts))) as advance:
-        for count in map(partial(measure_partition, run, backbone, pixels), parts):
+        for count in two_at_a_time(partial(measure_partition, run, backbone, pixels), parts):
             advance(count)
     gauge = Gauge(run, backbone, pixels)
     calibration, unseen = calibrate(gauge, known, targets, classes)
