@@ -193,6 +193,14 @@ def test_other_features_or_another_wash_get_cut_offs_of_their_own(setting, scan,
     assert result.counts["kept"] >= 97
 
 
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+def test_a_gpu_gives_the_verdicts_of_a_cpu(scan, clean):
+    drill = flip_random(backdoor(clean, triggers.patch(), 0.03, target=4, right_labels=True), 0.2)
+    (cpu, ours), (gpu, theirs) = (scan(drill.pixels, drill.labels, device=name) for name in ("cpu", "cuda"))
+    assert kinds(cpu) == kinds(gpu)
+    assert (ours.action == theirs.action).mean() > 0.98
+
+
 def test_a_detector_that_gives_nan_stops_the_scan(scan, clean, monkeypatch):
     monkeypatch.setattr(
         Washer, "reconstruction_errors", lambda _, images: torch.full((len(images),), torch.nan)

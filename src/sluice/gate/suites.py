@@ -14,11 +14,12 @@ import pandas as pd
 import pyarrow as pa
 from great_expectations.expectations.expectation import Expectation
 
-from sluice.defence.records import Action, Screening
+from sluice.defence.records import Action, Alarm, Screening
 from sluice.defence.verdicts import VERDICT_SCHEMA
 from sluice.images.labels import resolve_labels
 from sluice.model.records import Evaluation, Loss
 from sluice.records import Batch
+from sluice.report.text import listed, plural
 
 MOST = 0.5
 """A batch is blocked when more than this share of it is unreadable, or estimated to be poisoned."""
@@ -146,8 +147,7 @@ def surviving(screening: Screening, members: pa.Table, classes: Sequence[str]) -
 def findings(screening: Screening) -> Suite:
     """The rules on the batch as a whole."""
     standing = {
-        kind: [alarm.message for alarm in screening.alarms if alarm.kind == kind]
-        for kind in ("trigger", "collision")
+        kind: [alarm for alarm in screening.alarms if alarm.kind == kind] for kind in ("trigger", "collision")
     }
     share = screening.poisoned_share
     table = pd.DataFrame(
@@ -163,7 +163,7 @@ def findings(screening: Screening) -> Suite:
                     kind,
                     [gxe.ExpectColumnMaxToBeBetween(column=f"{kind}_alarms", max_value=0)],
                     f"No {kind} alarm stands.",
-                    f"A {kind} alarm stands, so a person must look. {' '.join(found)}",
+                    f"A {kind} alarm stands on {_concerned(found)}, so a person must look.",
                     waivable=True,
                 )
                 for kind, found in standing.items()
@@ -223,6 +223,12 @@ def holdout(evaluation: Evaluation) -> Suite:
             ),
         ],
     )
+
+
+def _concerned(alarms: Sequence[Alarm]) -> str:
+    classes = list(dict.fromkeys(name for alarm in alarms for name in alarm.classes))
+    labels = f" labelled {listed([repr(name) for name in classes])}" if classes else ""
+    return plural(sum(alarm.images for alarm in alarms), "image") + labels
 
 
 def _describe(loss: Loss) -> str:

@@ -1,6 +1,7 @@
 """Make text from a batch safe to show."""
 
 import re
+from collections.abc import Sequence
 
 # Control characters drive terminals, direction overrides disguise names, and surrogates cannot be encoded.
 _UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -22,3 +23,8 @@ def clip(text: str, limit: int) -> str:
 
 def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def listed(names: Sequence[str], most: int = 5) -> str:
+    more = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + more

@@ -14,9 +14,10 @@ from sluice.defence.records import Alarm, BatchTest, Detection, Detector
 from sluice.defence.statistics import calibrate_cutoff, is_above, percentiles, require_finite
 from sluice.progress import track
 from sluice.records import Batch
+from sluice.report.text import listed
 from sluice.stages.measure import measure_partition, two_at_a_time
 from sluice.stages.run import Mapper, Run
-from sluice.stages.screening.alarms import alarm, listed
+from sluice.stages.screening.alarms import alarm
 from sluice.stages.screening.candidates import Candidates
 from sluice.stages.screening.collisions import collision_distance, confirm_collisions
 from sluice.stages.screening.probe import try_washing

@@ -9,7 +9,6 @@ from sluice.defence.records import Alarm, AlarmKind, Picture
 from sluice.stages.screening.candidates import Candidates
 
 _ROWS = 200
-_NAMED = 5
 
 
 def alarm(
@@ -31,8 +30,3 @@ def alarm(
         rows=tuple(batch.row[worst[:_ROWS]].tolist()),
         pictures=tuple(pictures),
     )
-
-
-def listed(names: Sequence[str]) -> str:
-    more = f" and {len(names) - _NAMED:,} more" if len(names) > _NAMED else ""
-    return ", ".join(names[:_NAMED]) + more

@@ -10,8 +10,9 @@ from sluice.defence.partition import rpia, spia
 from sluice.defence.posterior import REMOVE_ABOVE, Posterior, label_posterior, tempered
 from sluice.defence.records import Alarm
 from sluice.defence.statistics import is_above
+from sluice.report.text import listed
 from sluice.stages.detect import Scores
-from sluice.stages.screening.alarms import alarm, listed
+from sluice.stages.screening.alarms import alarm
 from sluice.stages.screening.candidates import Candidates
 from sluice.stages.screening.findings import Finding, Findings
 from sluice.stages.selection import Selection

@@ -10,6 +10,7 @@ from sluice.defence.calibration import Calibration
 from sluice.defence.copies import near_copies
 from sluice.defence.posterior import REMOVE_ABOVE
 from sluice.records import ObjectRef
+from sluice.report.text import listed
 from sluice.stages.measure import Gauge
 from sluice.stages.selection import Labelled
 from sluice.stages.trust.trusted import Admitted
@@ -72,12 +73,8 @@ def review(
 
 def _shortages(trusted: Labelled, holdout: Labelled, classes: tuple[str, ...]) -> list[str]:
     def fewer_than(labels: Tensor, enough: int) -> str:
-        names = [
-            classes[i] for i in (torch.bincount(labels, minlength=len(classes)) < enough).nonzero()[:, 0]
-        ]
-        return ", ".join(map(repr, names[:10])) + (
-            f" and {len(names) - 10:,} more" if len(names) > 10 else ""
-        )
+        counts = torch.bincount(labels, minlength=len(classes)).tolist()
+        return listed([repr(name) for name, count in zip(classes, counts, strict=True) if count < enough])
 
     notes = []
     if len(trusted.labels) < _ENOUGH_IMAGES:
