@@ -89,6 +89,15 @@ def test_classes_with_patterns_of_their_own_raise_no_alarm_against_few_trusted_i
         assert not flagged(everything.take(batch), marked(everything.take(trusted))).any()
 
 
+def test_what_is_natural_in_one_class_is_no_trigger_under_another_label():
+    def striped_class(drill):
+        return backdoor(drill, triggers.sinusoid(amplitude=6), 0.1, target=0, right_labels=True)
+
+    trusted, batch = striped_class(pictures(1500, seed=0)), striped_class(pictures(1500, seed=1))
+    swapped = Drill.clean(batch.pixels, np.array([1, 0, 2, 3, 4])[batch.labels])
+    assert not flagged(swapped, marked(trusted)).any()
+
+
 def test_two_triggers_under_one_label_and_a_watermark_are_both_found(clean, trusted):
     drill = backdoor(clean, triggers.patch(moving=True), 0.02, target=1, right_labels=True)
     drill = backdoor(

@@ -24,6 +24,8 @@ _MAX_OTHERS = 3000
 _TRIGGERS_PER_LABEL = 3
 _FALSE_ALARMS = 0.0005  # for each batch, candidate and kind of pattern, over all labels and views
 _APART = 1.5  # how far beyond the best match among other images a small group must lie
+_BEYOND_ANY_CLASS = 2
+_RIVAL_CHANCE = 0.001
 _SCENE = 0.15  # of the class's pixel variance; a picture blended in at 60% leaves more
 
 View = FixedPatterns | MovingPatches
@@ -59,6 +61,8 @@ class _Matches:
     trusted_own: Tensor
     others: Tensor
     trusted_others: Tensor
+    classes: Tensor
+    """Of `trusted_others`."""
 
     @cached_property
     def elsewhere(self) -> Tensor:
@@ -94,7 +98,12 @@ class _Matches:
                 return False
             if excess_p_value(hits, images, natural, len(reference)) > alpha:
                 return False
-        return True
+        # Wrong labels bring along what is natural in another class.
+        counts, sizes = self.classes.bincount((self.trusted_others > cut).float()), self.classes.bincount()
+        rival = (counts / (sizes + 1)).argmax()
+        if hits / images < _BEYOND_ANY_CLASS * counts[rival] / (sizes[rival] + 1):
+            return False
+        return excess_p_value(hits, images, int(counts[rival]), int(sizes[rival])) < _RIVAL_CHANCE
 
     @cached_property
     def strength(self) -> float:
@@ -150,7 +159,7 @@ def find_triggers(batch: Marked, trusted: Marked, copies: Tensor) -> Search:
             tried = [
                 matches
                 for name, view in views.items()
-                for matches in _cross_matched(name, view, halves, copies, other, same)
+                for matches in _cross_matched(name, view, halves, copies, other, same, trusted.labels)
             ]
             found = [each for each in tried if each.stands_apart or each.is_widespread(alpha)]
             best = max(found or tried, key=lambda each: each.strength)
@@ -177,7 +186,13 @@ def _one_scene(thumbnails: Tensor, trusted: Tensor) -> bool:
 
 
 def _cross_matched(
-    name: str, view: View, halves: tuple[Tensor, Tensor], copies: Tensor, other: Tensor, same: Tensor
+    name: str,
+    view: View,
+    halves: tuple[Tensor, Tensor],
+    copies: Tensor,
+    other: Tensor,
+    same: Tensor,
+    classes: Tensor,
 ) -> Iterator[_Matches]:
     """Match each half of a label's images with the other half's candidates, and pool the two."""
     drift = view.drift(other, ~same)
@@ -195,8 +210,8 @@ def _cross_matched(
         _standardised(view, trusted, backgrounds[1]),
     )
     references = [_pooled(each, len(each) // 2) for each in (trusted[same], others, trusted[~same])]
-    for columns in zip(_pooled(mine, len(halves[0])), *references, strict=True):
-        yield _Matches(name, drift is not None, *columns)
+    for own, trusted_own, rest, trusted_rest in zip(_pooled(mine, len(halves[0])), *references, strict=True):
+        yield _Matches(name, drift is not None, own, trusted_own, rest, trusted_rest, classes[~same])
 
 
 def _standardised(view: View, scores: Tensor, background: Tensor) -> Tensor:
