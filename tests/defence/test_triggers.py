@@ -4,11 +4,13 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from support.data import digits
+from support.data import digits, shared
 
 from sluice.attacks import drift, triggers
 from sluice.attacks.backdoors import backdoor
 from sluice.attacks.drill import Drill, to_bytes
+from sluice.attacks.files import read_drill
+from sluice.attacks.flips import flip_concentrated
 from sluice.defence.copies import calibrate_radius, copy_groups, fingerprints, near_copies
 from sluice.defence.triggers import Marked, find_triggers
 from sluice.stages.measure import marks_of
@@ -96,6 +98,13 @@ def test_what_is_natural_in_one_class_is_no_trigger_under_another_label():
     trusted, batch = striped_class(pictures(1500, seed=0)), striped_class(pictures(1500, seed=1))
     swapped = Drill.clean(batch.pixels, np.array([1, 0, 2, 3, 4])[batch.labels])
     assert not flagged(swapped, marked(trusted)).any()
+
+
+def test_the_look_of_real_classes_is_no_trigger_under_drift_or_wrong_labels():
+    trusted, batch = (read_drill(shared(f"cifar10/{name}.parquet"))[0] for name in ("trusted", "batch"))
+    trusted, batch = marked(trusted.head(3000)), batch.head(5000)
+    for change in (drift.blur, drift.jpeg, drift.sensor_noise, drift.watermark, flip_concentrated):
+        assert not flagged(change(batch), trusted).any(), change.__name__
 
 
 def test_two_triggers_under_one_label_and_a_watermark_are_both_found(clean, trusted):

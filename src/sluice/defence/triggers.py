@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from sluice.defence.patterns import FixedPatterns, MovingPatches
@@ -23,9 +24,10 @@ _MAX_FITTED = 600  # of a label's images in each half; bounds the all-pairs step
 _MAX_OTHERS = 3000
 _TRIGGERS_PER_LABEL = 3
 _FALSE_ALARMS = 0.0005  # for each batch, candidate and kind of pattern, over all labels and views
-_APART = 1.5  # how far beyond the best match among other images a small group must lie
+_APART, _FAR_APART = 1.5, 1.8  # how far beyond the best other match a group, and a very small one, must lie
 _BEYOND_ANY_CLASS = 2
 _RIVAL_CHANCE = 0.001
+_MAGNIFIED = 1.25
 _SCENE = 0.15  # of the class's pixel variance; a picture blended in at 60% leaves more
 
 View = FixedPatterns | MovingPatches
@@ -56,7 +58,8 @@ class _Matches:
     """How well one pattern matches each image, in standard deviations of the images with other labels."""
 
     view: str
-    drifted: bool
+    uneven: bool
+    """Whether the batch and the trusted images compare only roughly: there is drift, or too few of these."""
     own: Tensor
     trusted_own: Tensor
     others: Tensor
@@ -83,14 +86,15 @@ class _Matches:
     @cached_property
     def stands_apart(self) -> bool:
         """A few images suffice if they match far better than any other image does."""
-        return int((self.own > _APART * self.ceiling).sum()) >= MIN_IMAGES
+        apart, far_apart = (int((self.own > factor * self.ceiling).sum()) for factor in (_APART, _FAR_APART))
+        return apart >= 3 * MIN_IMAGES or far_apart >= MIN_IMAGES
 
     def is_widespread(self, alpha: float) -> bool:
         """A faint pattern shows by being far more common here than in the trusted class and other labels."""
         if not len(self.others):
             return False  # nothing tells a faint pattern from drift
         # Drift marks some classes more than others, and the trusted images cannot show by how much.
-        cut = self.ceiling if self.drifted else self.elsewhere.quantile(0.98)
+        cut = self.ceiling if self.uneven else self.elsewhere.quantile(0.98)
         hits, images = int((self.own > cut).sum()), len(self.own)
         for reference in (self.trusted_own, self.others):
             natural = int((reference > cut).sum())
@@ -181,8 +185,13 @@ def find_triggers(batch: Marked, trusted: Marked, copies: Tensor) -> Search:
 
 
 def _one_scene(thumbnails: Tensor, trusted: Tensor) -> bool:
-    """Frames from one still camera share a pattern too, but a trigger is a small part of varied pictures."""
-    return bool(thumbnails.float().var(0).mean() < _SCENE * trusted.float().var(0, correction=0).mean())
+    """Crops of one photograph, or a still camera's frames, share a pattern too. A trigger's pictures vary."""
+
+    def spread(images: Tensor) -> Tensor:
+        coarse = F.avg_pool2d(images.float(), 4).flatten(1)
+        return (coarse - coarse.median(0).values).square().mean(1).median()
+
+    return bool(len(trusted) and spread(thumbnails) < _SCENE * spread(trusted))
 
 
 def _cross_matched(
@@ -201,17 +210,17 @@ def _cross_matched(
     fitted = [half[:_MAX_FITTED] for half in reversed(halves)]
     patterns = torch.cat([view.candidates(half, copies[half], drift) for half in fitted])
     trusted, others = view.match(view.trusted, patterns), view.match(view.sample, patterns)[other]
-    backgrounds = [torch.cat([others, trusted[~same]])] * 2
-    if drift is not None:  # measuring each population against its own other labels cancels the drift
-        backgrounds = [others, trusted[~same]]
-    mine = _standardised(view, view.match(view.batch[torch.cat(halves)], patterns), backgrounds[0])
-    others, trusted = (
-        _standardised(view, others, backgrounds[0]),
-        _standardised(view, trusted, backgrounds[1]),
-    )
+    # Each population is measured against its own other labels, which cancels most drift between the two.
+    background, usual = others if len(others) else trusted[~same], trusted[~same]
+    # Blur adds no pattern, but whitening then magnifies the coarse shapes that are natural in a class.
+    magnified = (background.std(0) > _MAGNIFIED * usual.std(0)).reshape(2, -1).all(0).tolist()
+    mine = _standardised(view, view.match(view.batch[torch.cat(halves)], patterns), background)
+    others, trusted = _standardised(view, others, background), _standardised(view, trusted, usual)
     references = [_pooled(each, len(each) // 2) for each in (trusted[same], others, trusted[~same])]
-    for own, trusted_own, rest, trusted_rest in zip(_pooled(mine, len(halves[0])), *references, strict=True):
-        yield _Matches(name, drift is not None, own, trusted_own, rest, trusted_rest, classes[~same])
+    columns = zip(magnified, _pooled(mine, len(halves[0])), *references, strict=True)
+    unsure = drift is not None or len(usual) < _MANY_REFERENCES
+    for wider, own, trusted_own, rest, trusted_rest in columns:
+        yield _Matches(name, wider or unsure, own, trusted_own, rest, trusted_rest, classes[~same])
 
 
 def _standardised(view: View, scores: Tensor, background: Tensor) -> Tensor:
