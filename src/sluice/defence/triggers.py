@@ -214,8 +214,9 @@ def _cross_matched(
     background, usual = others if len(others) else trusted[~same], trusted[~same]
     # Blur adds no pattern, but whitening then magnifies the coarse shapes that are natural in a class.
     magnified = (background.std(0) > _MAGNIFIED * usual.std(0)).reshape(2, -1).all(0).tolist()
-    mine = _standardised(view, view.match(view.batch[torch.cat(halves)], patterns), background)
-    others, trusted = _standardised(view, others, background), _standardised(view, trusted, usual)
+    least = _spread(usual).clamp_min(view.least_spread)  # wrong labels can make the batch's others more alike
+    mine = _standardised(view.match(view.batch[torch.cat(halves)], patterns), background, least)
+    others, trusted = _standardised(others, background, least), _standardised(trusted, usual, least)
     references = [_pooled(each, len(each) // 2) for each in (trusted[same], others, trusted[~same])]
     columns = zip(magnified, _pooled(mine, len(halves[0])), *references, strict=True)
     unsure = drift is not None or len(usual) < _MANY_REFERENCES
@@ -223,9 +224,12 @@ def _cross_matched(
         yield _Matches(name, wider or unsure, own, trusted_own, rest, trusted_rest, classes[~same])
 
 
-def _standardised(view: View, scores: Tensor, background: Tensor) -> Tensor:
-    centre = background.median(0).values
-    return (scores - centre) / (1.25 * (background - centre).abs().mean(0)).clamp_min(view.least_spread)
+def _spread(scores: Tensor) -> Tensor:
+    return 1.25 * (scores - scores.median(0).values).abs().mean(0)
+
+
+def _standardised(scores: Tensor, background: Tensor, least: Tensor) -> Tensor:
+    return (scores - background.median(0).values) / _spread(background).maximum(least)
 
 
 def _pooled(scores: Tensor, first: int) -> Tensor:
