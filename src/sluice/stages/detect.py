@@ -79,7 +79,9 @@ def detect(run: Run, base: Manifest, batch: Batch, *, mapper: Mapper = two_at_a_
         collides = confirm_collisions(
             candidates, close & (probe.gain > gain_cutoff(calibration.gains)), target
         )
-        triggers = search_triggers(candidates)
+        triggers = search_triggers(
+            candidates, calibration.inspector.stack.log_likelihoods(inspector).argmax(1)
+        )
 
     usual_signs = tampering(calibration.speckles, calibration.changes, calibration)
     signs_cutoff = calibrate_cutoff(usual_signs, false_alarms=TAMPERING_FALSE_ALARMS)
