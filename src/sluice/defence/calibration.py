@@ -21,6 +21,7 @@ RECONSTRUCTION_FALSE_ALARMS = 0.002
 GAIN_FALSE_ALARMS = 0.002
 TAMPERING_FALSE_ALARMS = 0.003
 COLLISION_FALSE_ALARMS = 0.01  # of candidates: a collision must then be confirmed by washing
+SPECKLED = 0.03  # count as speckled, which is only ever one sign of two
 REWASH_FALSE_ALARMS = 0.0001
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sluice.defence.calibration import COLLISION_FALSE_ALARMS, Calibration
+from sluice.defence.calibration import COLLISION_FALSE_ALARMS, SPECKLED, Calibration
 from sluice.defence.collisions import nearest_targets
 from sluice.defence.copies import fingerprints
 from sluice.defence.statistics import calibrate_cutoff
@@ -33,7 +33,11 @@ def _look_different(gauge: Gauge, prints: Tensor, others: Tensor) -> Tensor:
 
 
 def confirm_collisions(batch: Candidates, suspects: Tensor, target: Tensor) -> Tensor:
-    """Return the suspects that do not look like their target, and that washing moves well away from it."""
+    """Return the suspects that do not look like their target, and that washing moves well away from it.
+
+    One wrong label in some tens of thousands does all that by chance. So a collision also needs speckles, or a
+    second image on the same target.
+    """
     positions, collides = suspects.nonzero()[:, 0], torch.zeros_like(suspects)
     if len(positions):
         gauge, images, targets = batch.gauge, batch.images[positions], batch.targets.images[target[positions]]
@@ -42,7 +46,10 @@ def confirm_collisions(batch: Candidates, suspects: Tensor, target: Tensor) -> T
             (each - goal)[:, : gauge.engine.dim].norm(dim=1) for each in (gauge.features(images), washed)
         )
         different = _look_different(gauge, gauge.fingerprints(images), gauge.fingerprints(targets))
-        collides[positions] = different & (after > _MOVED_AWAY * before)
+        moved = different & (after > _MOVED_AWAY * before)
+        speckled = gauge.speckles(images) > batch.calibration.speckles.quantile(1 - SPECKLED)
+        company = target[positions].bincount(moved.float())[target[positions]] > 1
+        collides[positions] = moved & (speckled | company)
     return collides
 
 

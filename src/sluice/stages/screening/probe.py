@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from sluice.defence.calibration import SPECKLED
 from sluice.defence.perturbation import (
     gain_cutoff,
     label_margins,
@@ -20,7 +21,6 @@ from sluice.stages.screening.paralysis import paralysis_test, shortcut_test
 
 _SAMPLE = 400
 _REJECTED_SAMPLE = 200
-_SPECKLED = 0.03  # the share of clean images that are tried for their speckles alone
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,7 @@ def try_washing(batch: Candidates, scores: Tensor, also: Tensor) -> Probe:
 
     tried = torch.zeros_like(rejected).index_fill_(0, doubted[:_REJECTED_SAMPLE], True)
     speckles = without_shared_noise(batch.gauge.speckles(batch.images), calibration.speckles)
-    speckled = speckles > calibration.speckles.quantile(1 - _SPECKLED)
+    speckled = speckles > calibration.speckles.quantile(1 - SPECKLED)
     probe_all(tried | also | ((speckled | (before < 0)) & ~rejected))
     signs = tampering(speckles, after - before, calibration).where(~gain.isnan() & ~rejected, torch.nan)
     # Washing brings the inspector round to a few wrong labels too. Rejected images get a second chance only
