@@ -43,7 +43,7 @@ def sanitize(run: Run, base: Manifest, batch: Batch, detection: Detection, washi
         spoilt = _screen_washed(candidates, scores, images, labels.unrepaired, findings)
 
     posterior = labels.posterior
-    attacked = scores.carries_trigger | scores.collides | spoilt
+    attacked = scores.carries_trigger | scores.collides | spoilt | labels.unrepaired
     columns = {
         "score_label": posterior.doubt,
         "score_reconstruction": scores.reconstruction,
