@@ -2,21 +2,6 @@
 
 import pyarrow as pa
 
-# What can be found on an image, as it stands in the `findings` column.
-FINDINGS = (
-    "unreadable",
-    "unknown-label",
-    "wrong-label",
-    "trigger",
-    "collision",
-    "perturbed",
-    "holdout-copy",
-    "conflicting-copies",
-    "withdrawn",
-    "duplicate",
-    "near-copy",
-)
-
 # Float columns named `score_*` follow these; they are null where the image could not be scored.
 VERDICT_SCHEMA = pa.schema(
     [
@@ -26,7 +11,7 @@ VERDICT_SCHEMA = pa.schema(
         ("label", pa.string()),  # the dataset's class, or the given text if there is none
         ("action", pa.string()),
         ("reasons", pa.list_(pa.string())),
-        ("findings", pa.list_(pa.string())),
+        ("findings", pa.list_(pa.string())),  # codes, listed in docs/defence.md
         ("suggested_label", pa.string()),
         ("given_label", pa.string()),
         ("source_id", pa.string()),
