@@ -255,3 +255,13 @@ def test_every_exif_example_stands_upright():
     )
     assert len(others) == 8
     assert all(distance(pixels, first) < 3 for pixels in others)
+
+
+@pytest.mark.parametrize("size", [(4000, 3000), (4032, 3024), (3000, 2000), (4003, 2999)])
+@pytest.mark.parametrize("mode", ["RGB", "L", "CMYK"])
+def test_a_photograph_is_served_at_the_working_size_as_a_full_decode_would_give_it(size, mode):
+    data = saved(picture(size=(200, 150)).resize(size).convert(mode), "JPEG", comment=b"a private note")
+    result = served(data)
+    whole = Image.open(io.BytesIO(data)).convert("RGB")
+    assert distance(result.pixels, whole.resize((512, round(512 * size[1] / size[0])))) < 2
+    assert b"private" not in result.data

@@ -12,6 +12,7 @@ from PIL import Image, ImageFile, UnidentifiedImageError
 
 from sluice.images import colour, formats
 from sluice.images.decode import FORMATS, encode_png, pixels_of, to_pixels
+from sluice.images.shrink import decode_less, fitted, resized
 
 _UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -93,9 +94,9 @@ def _serve(image: ImageFile.ImageFile, data: bytes, working_size: int) -> Served
     shrink = max(image.size) > working_size
     plain = not shrink and formats.is_plain(image, data, chunks)
     is_jpeg = image.format in _JPEG
-    size, box = _fitted(image.size, working_size), None
-    if shrink and is_jpeg and (drafted := image.draft(None, size)):
-        box = drafted[1]
+    size = fitted(image.size, working_size)
+    box = decode_less(image, working_size) if shrink and is_jpeg else None
+    image.decodermaxblock = len(data)  # In one piece: after each, a thread waits for the interpreter lock.
     image.load()
     if chunks:
         formats.check_png_rows(image, data, chunks)
@@ -105,20 +106,14 @@ def _serve(image: ImageFile.ImageFile, data: bytes, working_size: int) -> Served
 
     flat = colour.flatten(image)
     if shrink:
-        size = size if is_jpeg else _fitted(flat.size, working_size)
-        flat = flat.resize(size, Image.Resampling.BICUBIC, box, reducing_gap=3)
+        flat = resized(flat, size if is_jpeg else fitted(flat.size, working_size), box)
     flat = colour.to_srgb(flat, image.info.get("icc_profile"))
     if turn in _UPRIGHT:
         flat = flat.transpose(_UPRIGHT[turn])
-    pixels = pixels_of(flat)
     if shrink and is_jpeg:
         buffer = io.BytesIO()
-        # Without chroma subsampling, whose reversal differs between decoders.
-        Image.fromarray(pixels).save(buffer, "JPEG", quality=_JPEG_QUALITY, subsampling="4:4:4")
+        # Without chroma subsampling, whose reversal differs between decoders, and without the original's comment.
+        flat.save(buffer, "JPEG", quality=_JPEG_QUALITY, subsampling="4:4:4", comment=b"")
         return Served(buffer.getvalue(), to_pixels(buffer.getvalue()))
+    pixels = pixels_of(flat)
     return Served(encode_png(pixels), pixels)
-
-
-def _fitted(size: tuple[int, int], longest: int) -> tuple[int, int]:
-    scale = min(1, longest / max(size))
-    return max(1, round(size[0] * scale)), max(1, round(size[1] * scale))

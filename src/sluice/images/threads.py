@@ -23,16 +23,23 @@ def decoding_threads(total_bytes: int, images: int) -> int:
     return min(cores or 1, _MAX_THREADS)
 
 
-def ordered_map(function: Callable[[T], R], items: Iterable[T], threads: int) -> Iterator[R]:
-    """Like `map`, on threads. It runs only a few items ahead of its consumer, so memory stays flat."""
+def ordered_map(
+    function: Callable[[T], R],
+    items: Iterable[T],
+    threads: int,
+    *,
+    ahead: int = 4,
+    initializer: Callable[[], object] | None = None,
+) -> Iterator[R]:
+    """Like `map`, on threads. Each runs only `ahead` items ahead of the consumer, so memory stays flat."""
     if threads == 1:
         yield from map(function, items)
         return
-    with ThreadPoolExecutor(threads) as pool:
+    with ThreadPoolExecutor(threads, initializer=initializer) as pool:
         pending: deque[Future[R]] = deque()
         for item in items:
             pending.append(pool.submit(function, item))
-            if len(pending) > 4 * threads:
+            if len(pending) > ahead * threads:
                 yield pending.popleft().result()
         while pending:
             yield pending.popleft().result()

@@ -28,7 +28,7 @@ class LocalStore(Store):
             except _ABSENT:
                 raise MissingObject(key) from None
 
-    def put(self, key: str, data: bytes) -> None:
+    def put(self, key: str, data: bytes | memoryview) -> None:
         path = self._path(key)
         draft = self.root / SCRATCH / secrets.token_hex(12)
         with self._errors("write", key):
@@ -41,6 +41,12 @@ class LocalStore(Store):
                 _move(draft, path)
             finally:
                 draft.unlink(missing_ok=True)
+
+    def shelve(self, key: str) -> None:
+        """Left in the system's cache, gigabytes of originals would push out what is still needed."""
+        if hasattr(os, "posix_fadvise"):
+            with suppress(OSError), self._path(key).open("rb") as file:
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
     def get_tagged(self, key: str) -> tuple[bytes, str]:
         data = self.get(key)

@@ -50,7 +50,7 @@ class Store(ABC):
         """Return an object's bytes, or raise `MissingObject`."""
 
     @abstractmethod
-    def put(self, key: str, data: bytes) -> None: ...
+    def put(self, key: str, data: bytes | memoryview) -> None: ...
 
     @abstractmethod
     def get_tagged(self, key: str) -> tuple[bytes, str]:
@@ -82,7 +82,10 @@ class Store(ABC):
     def exists(self, key: str) -> bool:
         return self.stat(key) is not None
 
-    def write(self, folder: str, data: bytes, suffix: str) -> ObjectRef:
+    def shelve(self, key: str) -> None:  # noqa: B027 (only a local store has anything to do)
+        """Hint that an object will not be read soon."""
+
+    def write(self, folder: str, data: bytes | memoryview, suffix: str) -> ObjectRef:
         """Store `data` under its hash.
 
         An object that is already there is written again. That repairs it if it was damaged, and makes it

@@ -1,8 +1,7 @@
 """A batch in the store: Parquet tables of consecutive rows, with the served and the original bytes."""
 
 import hashlib
-import io
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 
 import numpy as np
@@ -48,6 +47,10 @@ class PartitionReader:
     @cached_property
     def table(self) -> pa.Table:
         return read_table(self.store, self.partition.images)
+
+    def remember(self, table: pa.Table, pixels: dict[int, np.ndarray]) -> None:
+        """Take the rows and their pixels, by offset, from whoever has just written the partition."""
+        self.table, self._pixels = table, pixels
 
     def images(self, offsets: Sequence[int]) -> list[bytes]:
         """Return the served bytes of readable rows."""
@@ -101,33 +104,65 @@ def read_rows(store: Store, partitions: Sequence[Partition]) -> pa.Table:
 
 def write_partition(dataset: Dataset, rows: pa.Table, originals: Sequence[ObjectRef] = ()) -> Partition:
     rows = rows.select(PARTITION_SCHEMA.names)
+    file = _ImageFile(rows.schema)
+    file.add(rows)
     return Partition(
-        images=_write_with_images(dataset, rows.schema, [rows]),
+        images=file.store_in(dataset),
         originals=tuple(originals),
         first_row=rows["row"][0].as_py(),
         rows=rows.num_rows,
     )
 
 
-def write_originals(dataset: Dataset, originals: dict[str, bytes]) -> ObjectRef:
-    """Store files as they arrived, by their hashes."""
-    files = list(originals.items())
-    # A row group for each large file: Arrow copies a group twice, and small copies stay in the cache.
-    step = max(1, _ROW_GROUP_BYTES * len(files) // sum(map(len, originals.values())))
-    groups = (table_of(files[at : at + step], _ORIGINALS_SCHEMA) for at in range(0, len(files), step))
-    return _write_with_images(dataset, _ORIGINALS_SCHEMA, groups)
+class Originals:
+    """Collects files as they arrived, by their hashes, into one object.
+
+    A large file is encoded at once, while it is in the processor's cache, and its memory serves the next.
+    """
+
+    def __init__(self) -> None:
+        self.size = 0
+        self._file = _ImageFile(_ORIGINALS_SCHEMA)
+        self._held: set[str] = set()
+        self._group: list[tuple[str, bytes]] = []
+        self._encoded = 0
+
+    def add(self, sha256: str, data: bytes) -> None:
+        if sha256 not in self._held:
+            self._held.add(sha256)
+            self._group.append((sha256, data))
+            self.size += len(data)
+        if self.size - self._encoded >= _ROW_GROUP_BYTES:
+            self._encode()
+
+    def store_in(self, dataset: Dataset) -> ObjectRef:
+        self._encode()
+        ref = self._file.store_in(dataset)
+        dataset.store.shelve(ref.key)
+        return ref
+
+    def _encode(self) -> None:
+        if self._group:
+            self._file.add(table_of(self._group, _ORIGINALS_SCHEMA))
+        self._group, self._encoded = [], self.size
 
 
-def _write_with_images(dataset: Dataset, schema: pa.Schema, groups: Iterable[pa.Table]) -> ObjectRef:
+class _ImageFile:
     """Images are compressed already, so their column is written as it is. `image_spans` needs that."""
-    sink = io.BytesIO()
-    compression = {field.name: "none" if field.type == pa.binary() else "zstd" for field in schema}
-    with pq.ParquetWriter(
-        sink, schema, compression=compression, use_dictionary=False, write_statistics=False
-    ) as writer:
-        for group in groups:
-            writer.write_table(group)
-    return dataset.store.write(dataset.objects, sink.getvalue(), ".parquet")
+
+    def __init__(self, schema: pa.Schema) -> None:
+        self._sink = pa.BufferOutputStream()  # Arrow reuses its memory; fresh pages cost more than the copy.
+        compression = {field.name: "none" if field.type == pa.binary() else "zstd" for field in schema}
+        self._writer = pq.ParquetWriter(
+            self._sink, schema, compression=compression, use_dictionary=False, write_statistics=False
+        )
+
+    def add(self, rows: pa.Table) -> None:
+        self._writer.write_table(rows)
+
+    def store_in(self, dataset: Dataset) -> ObjectRef:
+        self._writer.close()
+        return dataset.store.write(dataset.objects, memoryview(self._sink.getvalue()), ".parquet")
 
 
 def replace_images(rows: pa.Table, pixels: Sequence[np.ndarray]) -> pa.Table:

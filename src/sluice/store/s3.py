@@ -94,7 +94,7 @@ class S3Store(Store):
     def get(self, key: str) -> bytes:
         return self.get_tagged(key)[0]
 
-    def put(self, key: str, data: bytes) -> None:
+    def put(self, key: str, data: bytes | memoryview) -> None:
         with s3_errors("write", self.url(key)):
             s3_client().put_object(**self._upload(key, data))
 
@@ -154,9 +154,9 @@ class S3Store(Store):
     def _address(self, key: str) -> dict[str, Any]:
         return {"Bucket": self.bucket, "Key": self.prefix + check_key(key)}
 
-    def _upload(self, key: str, data: bytes) -> dict[str, Any]:
+    def _upload(self, key: str, data: bytes | memoryview) -> dict[str, Any]:
         kind = mimetypes.guess_type(key)[0] or "application/octet-stream"
-        return {**self._address(key), "Body": data, "ContentType": kind}
+        return {**self._address(key), "Body": bytes(data), "ContentType": kind}
 
     def _open(self, key: str) -> Any:
         try:
