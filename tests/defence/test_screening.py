@@ -1,5 +1,6 @@
 """Screening through the real stages, on the template store of digits."""
 
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -18,11 +19,15 @@ from sluice.errors import SluiceError
 from sluice.settings import Settings
 from sluice.stages.ingest import ingest
 from sluice.stages.measure import Gauge
+from sluice.stages.overlap import measuring
 from sluice.stages.run import Run
 from sluice.stages.scan import screen
 from sluice.stages.screening import candidates
+from sluice.stages.selection import Selection
 from sluice.stages.trust.calibrate import calibration_key
+from sluice.store.partitions import read_rows
 from sluice.store.segments import segment_pixels
+from sluice.store.tables import read_table
 
 
 @pytest.fixture(scope="module")
@@ -199,6 +204,34 @@ def test_a_gpu_gives_the_verdicts_of_a_cpu(scan, clean):
     (cpu, ours), (gpu, theirs) = (scan(drill.pixels, drill.labels, device=name) for name in ("cpu", "cuda"))
     assert kinds(cpu) == kinds(gpu)
     assert (ours.action == theirs.action).mean() > 0.98
+
+
+def test_measuring_during_ingest_gives_the_verdicts_of_measuring_after_it(
+    store, template_store, clean, tmp_path
+):
+    drill = flip_random(clean, 0.2)
+    images = [b"not an image", *drill.pixels, drill.pixels[0]]
+    path = write_parquet(tmp_path / "b.parquet", images, ["1", *map(str, drill.labels), "no such class"])
+    run = Run.start(Settings(store=str(shutil.copytree(template_store, tmp_path / "other"))))
+    base = run.dataset.current()
+    after = screen(run, base, ingest(run, path, working_size=base.guard.working_size))
+    during = sluice.scan(path, store=store)
+    assert during.counts == after.counts
+    assert during.to_arrow()["findings"] == read_table(run.dataset.store, after.verdicts)["findings"]
+
+
+def test_a_scan_embeds_what_ingest_decoded_without_reading_it_back(store, clean, tmp_path, monkeypatch):
+    run, path = Run.start(Settings(store=store)), tmp_path / "b.parquet"
+    guard = run.dataset.current().guard
+    write_parquet(path, clean.pixels[:200], list(map(str, clean.labels[:200])))
+    monkeypatch.setattr("sluice.stages.ingest.PARTITION_PIXELS", 30 * 32 * 32)
+    monkeypatch.setattr("sluice.store.partitions.all_to_pixels", None)
+    with measuring(run, guard) as written:
+        batch = ingest(run, path, working_size=guard.working_size, written=written)
+    images = Selection.of_rows(batch.partitions, read_rows(run.dataset.store, batch.partitions))
+    gauge = Gauge(run, guard.backbone, guard.pixels)
+    assert len(batch.partitions) == 7
+    assert len(gauge.features(images)) == len(gauge.errors(images)) == len(gauge.fingerprints(images)) == 200
 
 
 def test_a_detector_that_gives_nan_stops_the_scan(scan, clean, monkeypatch):

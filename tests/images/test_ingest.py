@@ -152,11 +152,11 @@ def test_a_segment_serves_washed_and_unwashed_members(run, tmp_path):
     ]
 
 
-def test_ingest_imports_nothing_heavy(tmp_path):
+def test_ingest_of_small_images_imports_nothing_heavy(tmp_path):
     script = (
         "import sys; from sluice.settings import Settings; from sluice.stages.run import Run;"
         "from sluice.stages.ingest import ingest;"
-        "ingest(Run.start(Settings(store=sys.argv[1])), sys.argv[2], working_size=64);"
+        "ingest(Run.start(Settings(store=sys.argv[1])), sys.argv[2], working_size=512);"
         "print([name for name in ('torch', 'pandas', 'boto3') if name in sys.modules])"
     )
     batch = write_parquet(tmp_path / "b.parquet", list(MIXED.values()), list("aabbc"), weight=[0.5] * 5)

@@ -47,7 +47,9 @@ def near_copies(queries: Tensor, known: Tensor, radius: float) -> Tensor:
         return torch.empty(0, 2, dtype=torch.long)
     coarse = (torch.arange(_INDEXED)[:, None] * _FREQUENCIES + torch.arange(_INDEXED)).flatten()
     tree = KDTree(known[:, coarse].numpy(), balanced_tree=False)
-    _, found = tree.query(queries[:, coarse].numpy(), _CANDIDATES, distance_upper_bound=radius)
+    _, found = tree.query(
+        queries[:, coarse].numpy(), _CANDIDATES, distance_upper_bound=radius, workers=torch.get_num_threads()
+    )
     query, rank = np.nonzero(found < len(known))
     pairs = torch.from_numpy(np.stack([query, found[query, rank]], axis=1))
     near = [

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from sluice.defence.stacking import Stack, fit_stack
+from sluice.model.device import products
 from sluice.model.head import Head, balanced_weights, fit_head
 
 FOLDS = 5
@@ -152,17 +153,17 @@ def _unseen_scores(without_fold: list[Members], fold: Tensor, features: Tensor) 
 
 
 def _kernel(a: Tensor, b: Tensor) -> Tensor:
-    return (a @ b.T).sub_(1).exp_()
+    return products(a, b).sub_(1).exp_()
 
 
 def _left_out(points: Tensor, targets: Tensor) -> Tensor:
     """Return each point's prediction by kernel ridge regression on all others, through a few landmarks."""
     landmarks = points[torch.randperm(len(points), generator=torch.Generator().manual_seed(0))[:_LANDMARKS]]
     values, vectors = torch.linalg.eigh(_kernel(landmarks, landmarks))
-    basis = vectors / values.clamp_min(1e-3).sqrt()
+    basis = (vectors / values.clamp_min(1e-3).sqrt()).T.contiguous()
     weights = (targets @ (targets.sum(0) + 1).rsqrt())[:, None]
     roots = (weights / weights.mean()).sqrt()
-    design = torch.cat([_kernel(part, landmarks) @ basis for part in points.split(2048)]).mul_(roots)
+    design = torch.cat([products(_kernel(part, landmarks), basis) for part in points.split(2048)]).mul_(roots)
     targets = (targets - 1 / targets.shape[1]) * roots
     factor = torch.linalg.cholesky(design.T @ design + _RIDGE * torch.eye(len(landmarks)))
     solution = torch.cholesky_solve(design.T @ targets, factor)

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from sluice.defence.tensors import as_bytes, at_least, resized
+from sluice.defence.tensors import as_bytes, as_floats, at_least, resized
 
 SIDE = 32
 SPOT = 5
@@ -18,26 +18,38 @@ _TEXTURE_SIDE = 10
 
 
 def cut_marks(images: Tensor, *, large: bool) -> dict[str, Tensor]:
-    """Return each view of a stack of images as (N, 3, S, S) bytes.
+    """Return each view of a stack of byte images as (N, 3, S, S) bytes.
 
     A thumbnail loses small and fine patterns, so a dataset of `large` images gets more views.
     """
-    images = at_least(images, SIDE // 2).contiguous()
-    marks = {"thumbnail": resized(images, (SIDE, SIDE)), "texture": _texture(images), "spot": _spot(images)}
+    images = at_least(images, SIDE // 2)
+    planes = images.to(
+        torch.int16, memory_format=torch.contiguous_format
+    )  # exact, and half the size of floats
+    marks = {
+        "thumbnail": resized(images, (SIDE, SIDE)),
+        "texture": as_bytes(_texture(planes)),
+        "spot": _spot(planes).byte(),
+    }
     if large:
         # A pattern in a corner may have a size in pixels, or one in proportion to an image of any shape.
         scale = 2 * SIDE / min(images.shape[2:])
         evenly = resized(images, [min(8 * SIDE, round(side * scale)) for side in images.shape[2:]])
-        marks |= {"corners": _corners(images), "ends": _corners(evenly), "grain": _grain(images)}
-    return {name: as_bytes(mark) for name, mark in marks.items()}
+        marks |= {"corners": _corners(images), "ends": _corners(evenly), "grain": as_bytes(_grain(images))}
+    return marks
+
+
+def _colours_added(images: Tensor) -> Tensor:
+    red, green, blue = images.split(1, dim=1)
+    return red + green + blue
 
 
 def _texture(images: Tensor) -> Tensor:
     """Map how much of the local detail is of the finest kind. Warping resamples, which dulls it in set places."""
-    grey, step = images.sum(1, keepdim=True) / 3, max(1, min(images.shape[2:]) // _FINE_SIDE)
+    grey, step = _colours_added(images), max(1, min(images.shape[2:]) // _FINE_SIDE)
     lines = (
-        F.pad(grey[:, :, ::step], (4, 4, 0, 0), "reflect"),
-        F.pad(grey[..., ::step], (0, 0, 4, 4), "reflect"),
+        F.pad(grey[:, :, ::step] / (3 * 255), (4, 4, 0, 0), "reflect"),
+        F.pad(grey[..., ::step] / (3 * 255), (0, 0, 4, 4), "reflect"),
     )
     across, down = lines[0].diff(n=2, dim=3) / 4, lines[1].diff(n=2, dim=2) / 4
     detail = [across.diff(n=6, dim=3) / 64, down.diff(n=6, dim=2) / 64, across[..., 3:-3], down[..., 3:-3, :]]
@@ -49,17 +61,19 @@ def _texture(images: Tensor) -> Tensor:
 
 def _spot(images: Tensor) -> Tensor:
     """Cut out the busiest few pixels, wherever they are: a pasted patch is busier than a lens allows."""
-    checker = images.diff(dim=2).diff(dim=3).abs_().sum(1, keepdim=True)
-    busy = F.pad(checker.sqrt_(), (1, 1, 1, 1), mode="replicate")
+    checker = _colours_added(images.diff(dim=2).diff(dim=3).abs_()).float()
+    roots = checker.rsqrt_().reciprocal_()  # on AMD processors, several times as fast as torch's `sqrt`
+    busy = F.pad(roots, (1, 1, 1, 1), mode="replicate")
     for gap in (1, 2):  # sums over 4 x 4, far faster than pooling
         busy = busy[:, :, gap:] + busy[:, :, :-gap]
         busy = busy[..., gap:] + busy[..., :-gap]
-    peak = busy.flatten(1).argmax(1)
+    each = torch.arange(len(images), device=images.device)
+    row = busy[:, 0].amax(2).argmax(1)
+    column = busy[each, 0, row].argmax(1)
     span = torch.arange(SPOT, device=images.device) - 1
-    rows = (peak[:, None] // busy.shape[3] + span).clamp(0, images.shape[2] - 1)
-    columns = (peak[:, None] % busy.shape[3] + span).clamp(0, images.shape[3] - 1)
-    each = torch.arange(len(images), device=images.device)[:, None, None]
-    return images[each, :, rows[:, :, None], columns[:, None, :]].permute(0, 3, 1, 2)
+    rows = (row[:, None] + span).clamp(0, images.shape[2] - 1)
+    columns = (column[:, None] + span).clamp(0, images.shape[3] - 1)
+    return images[each[:, None, None], :, rows[:, :, None], columns[:, None, :]].permute(0, 3, 1, 2)
 
 
 def _corners(images: Tensor) -> Tensor:
@@ -69,9 +83,15 @@ def _corners(images: Tensor) -> Tensor:
     return torch.cat([rows[..., :half], rows[..., -half:]], dim=3)
 
 
+def _sums_of_nine(images: Tensor) -> Tensor:
+    padded = F.pad(images, (1, 1, 1, 1))
+    rows = padded[:, :, :-2] + padded[:, :, 1:-1] + padded[:, :, 2:]
+    return rows[..., :-2] + rows[..., 1:-1] + rows[..., 2:]
+
+
 def _grain(images: Tensor) -> Tensor:
     """Add up the fine detail of all tiles. A fixed noise pattern adds up alike in every image that has it."""
-    fine = resized(images, (_FINE_SIDE, _FINE_SIDE))
-    detail = fine - F.avg_pool2d(fine, 3, stride=1, padding=1, count_include_pad=False)
+    fine = as_floats(resized(images, (_FINE_SIDE, _FINE_SIDE)).contiguous())
+    detail = fine - _sums_of_nine(fine) / _sums_of_nine(torch.ones_like(fine[:1, :1]))
     tiles = _FINE_SIDE // SIDE
     return detail.clamp_(-0.05, 0.05).reshape(-1, 3, tiles, SIDE, tiles, SIDE).mean((2, 4)) * 10 + 0.5

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from sluice.defence.tensors import dct_matrix, opponent_colours
+from sluice.model.device import products
 
 _NEIGHBOURS = 3
 _DRIFT = 0.005  # squared length of the mean of unit vectors, beyond what chance gives
@@ -52,7 +53,7 @@ class FixedPatterns:
         images = self.batch[fitted]
         if drift is not None:
             images.addr_(images @ drift, drift, alpha=-1)
-        similar = (images @ images.T).masked_fill_(copies[:, None] == copies, 0)
+        similar = products(images, images).masked_fill_(copies[:, None] == copies, 0)
         nearest = similar.topk(min(_NEIGHBOURS, len(images) - 1))
         seed = nearest.values.mean(1).argmax()
         few = torch.zeros(len(images)).index_fill_(0, nearest.indices[seed, :2], 1)

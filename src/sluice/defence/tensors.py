@@ -1,30 +1,44 @@
 """Between images as they are decoded (H, W, 3 bytes) and as detectors take them (N, 3, H, W floats in 0..1)."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeVar
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from sluice.model.device import upload
+from sluice.model.lanes import in_lanes
+
+T = TypeVar("T")
+
 CROP = 32
 _PIXELS_AT_ONCE = 1 << 17  # keeps a denoiser's activations within a CPU's cache
 _PIXELS_AT_ONCE_ON_GPU = 1 << 23
+_PIXELS_IN_ALL_LANES = 1 << 22  # bounds memory, whatever the cores and the working size
 
 
-def stacks(images: Sequence[np.ndarray], device: torch.device) -> Iterator[tuple[list[int], Tensor]]:
-    """Yield the images in stacks of one shape each, with their positions."""
+def map_stacks(
+    work: Callable[[Tensor], T], images: Sequence[np.ndarray], device: torch.device
+) -> Iterator[tuple[list[int], T]]:
+    """Call `work` on (N, 3, H, W) byte stacks of one shape each, and yield their positions with its results."""
     by_shape = defaultdict(list)
     for position, image in enumerate(images):
         by_shape[image.shape[:2]].append(position)
     budget = _PIXELS_AT_ONCE if device.type == "cpu" else _PIXELS_AT_ONCE_ON_GPU
+    pieces = []
     for (height, width), positions in by_shape.items():
         step = max(1, budget // (height * width))
-        for start in range(0, len(positions), step):
-            chosen = positions[start : start + step]
-            stack = torch.from_numpy(np.stack([images[i] for i in chosen])).to(device)
-            yield chosen, stack.permute(0, 3, 1, 2).float().div_(255)
+        pieces += [positions[start : start + step] for start in range(0, len(positions), step)]
+
+    def of_piece(positions: list[int]) -> T:
+        return work(upload([images[i] for i in positions], device))
+
+    largest = max([budget, *(height * width for height, width in by_shape)])
+    at_once = _PIXELS_IN_ALL_LANES // largest if device.type == "cpu" else 1
+    return zip(pieces, in_lanes(of_piece, pieces, at_once), strict=True)
 
 
 def crops(image: np.ndarray) -> list[np.ndarray]:
@@ -39,6 +53,10 @@ def crops(image: np.ndarray) -> list[np.ndarray]:
     return [image[top : top + CROP, left : left + CROP] for top in tops for left in lefts]
 
 
+def as_floats(images: Tensor) -> Tensor:
+    return images.float().div_(255)
+
+
 def as_bytes(images: Tensor) -> Tensor:
     return images.mul(255).round_().clamp_(0, 255).to(torch.uint8)
 
@@ -46,6 +64,8 @@ def as_bytes(images: Tensor) -> Tensor:
 def resized(images: Tensor, size: Sequence[int]) -> Tensor:
     if tuple(images.shape[-2:]) == tuple(size):
         return images
+    if images.dtype == torch.uint8 and not images.is_cpu:  # only a CPU resizes bytes, and six times as fast
+        return as_bytes(resized(as_floats(images), size))
     return F.interpolate(images, tuple(size), mode="bilinear", antialias=True)
 
 

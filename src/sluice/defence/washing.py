@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from sluice.defence.denoiser import Denoiser
-from sluice.defence.tensors import as_bytes, crops, resized, stacks
+from sluice.defence.tensors import as_bytes, as_floats, crops, map_stacks, resized
 from sluice.records import Record
 
 
@@ -46,7 +46,7 @@ class Washer:
     device: torch.device
 
     def wash(self, images: Sequence[np.ndarray], strength: Strength) -> list[np.ndarray]:
-        return self._each(images, lambda stack: self.wash_stack(stack, strength))
+        return self._each(images, lambda stack: as_bytes(self.wash_stack(as_floats(stack), strength)))
 
     def wash_stack(self, stack: Tensor, strength: Strength) -> Tensor:
         """Wash at full size. A large image is first washed at the backbone's scale, where an attack on it lies."""
@@ -62,7 +62,7 @@ class Washer:
 
     def denoise(self, images: Sequence[np.ndarray], level: float = PAPER.first) -> list[np.ndarray]:
         """Run the denoiser once: the baseline that the paper compares washing with."""
-        return self._each(images, lambda stack: self.denoiser(stack, level))
+        return self._each(images, lambda stack: as_bytes(self.denoiser(as_floats(stack), level)))
 
     def reconstruction_errors(self, images: Sequence[np.ndarray]) -> Tensor:
         """The L2 norm of what the denoiser removes, scaled to a 32 x 32 image as in the paper."""
@@ -99,9 +99,11 @@ class Washer:
         return self.denoiser((once + strength.noise * noise.to(self.device)).clamp(0, 1), strength.second)
 
     def _each(self, images: Sequence[np.ndarray], change: Callable[[Tensor], Tensor]) -> list[np.ndarray]:
+        def work(stack: Tensor) -> np.ndarray:
+            return change(stack).permute(0, 2, 3, 1).contiguous().cpu().numpy()
+
         results: dict[int, np.ndarray] = {}
-        for positions, stack in stacks(images, self.device):
-            changed = as_bytes(change(stack)).permute(0, 2, 3, 1).contiguous().cpu().numpy()
+        for positions, changed in map_stacks(work, images, self.device):
             results.update(zip(positions, changed, strict=True))
         return [results[position] for position in range(len(images))]
 
@@ -109,10 +111,14 @@ class Washer:
         self, cut: list[list[np.ndarray]], level: float, measure: Callable[[Tensor], Tensor]
     ) -> Tensor:
         """Average a measure over each image's crops."""
+
+        def work(stack: Tensor) -> Tensor:
+            stack = as_floats(stack)
+            return measure(stack - self.denoiser(stack, level)).cpu()
+
         owners = torch.repeat_interleave(torch.tensor([len(each) for each in cut]))
         total = torch.empty(0)
-        for positions, stack in stacks([crop for each in cut for crop in each], self.device):
-            values = measure(stack - self.denoiser(stack, level)).cpu()
+        for positions, values in map_stacks(work, [crop for each in cut for crop in each], self.device):
             total = total if total.numel() else values.new_zeros(len(cut), *values.shape[1:])
             total.index_add_(0, owners[positions], values)
         return total / owners.bincount().reshape(-1, *[1] * (total.dim() - 1))

@@ -1,9 +1,12 @@
 """Which device computes, in which number format, and what to do when its memory runs out."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
+import torch.nn.functional as F
+from torch import Tensor
 
 from sluice.errors import InputError, SluiceError
 
@@ -48,6 +51,23 @@ def autocast_dtype(device: torch.device) -> torch.dtype:
 def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
     """`torch.autocast`, which is switched off for float32."""
     return torch.autocast(device.type, dtype, enabled=dtype != torch.float32)
+
+
+def upload(images: Sequence[np.ndarray], device: torch.device) -> Tensor:
+    """(H, W, 3) uint8 arrays of one shape -> (N, 3, H, W) uint8 on `device`, channels last.
+
+    A copy from pinned memory does not block, so the host stacks on while a GPU computes.
+    """
+    stacked = torch.empty(len(images), *images[0].shape, dtype=torch.uint8, pin_memory=device.type == "cuda")
+    np.stack(images, out=stacked.numpy())
+    return stacked.to(device, non_blocking=True).permute(0, 3, 1, 2)
+
+
+def products(rows: Tensor, others: Tensor) -> Tensor:
+    """`rows @ others.T` for large float32 matrices. On AMD processors oneDNN is twice as fast as torch's MKL."""
+    if rows.is_cpu and rows.numel() and others.numel() and torch.backends.mkl.is_available():
+        return F.linear(rows.to_mkldnn(), others).to_dense()
+    return rows @ others.T
 
 
 def in_batches(work: Callable[[slice], T], count: int, size: int) -> list[T]:

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from sluice.model.device import cpu_has_bf16, cpu_has_vnni
 from sluice.model.engine import Engine
+from sluice.model.lanes import alone
 from sluice.model.records import BackboneRef
 from sluice.model.resize import squares
 
@@ -78,7 +79,8 @@ class Int8Engine(Engine):
         features = np.full((len(images) + -len(images) % BATCH, self.width), np.nan, np.float32)
         try:
             for start in range(0, len(images), _RESIZED_AT_ONCE):
-                inputs = squares(images[start : start + _RESIZED_AT_ONCE], self.image_size).numpy()
+                with alone():  # The streams have the other cores.
+                    inputs = squares(images[start : start + _RESIZED_AT_ONCE], self.image_size).numpy()
                 if len(inputs) % BATCH:
                     inputs = np.concatenate([inputs, inputs[[0] * (-len(inputs) % BATCH)]])
                 for offset in range(0, len(inputs), BATCH):

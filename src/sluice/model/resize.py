@@ -11,11 +11,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from sluice.model.device import upload
+
 # Part of every engine's key: change it whenever `resize` gives other numbers.
 PREPROCESSING = "bicubic-antialiased-square"
 
 _CPU = torch.device("cpu")
 _PIXELS_PER_TRANSFER = 16_000_000
+_PIXELS_IN_CACHE = 250_000
 
 
 def resize(images: Tensor, size: int) -> Tensor:
@@ -32,15 +35,12 @@ def squares(images: Sequence[np.ndarray], size: int, device: torch.device = _CPU
     for position, image in enumerate(images):
         by_shape[image.shape].append(position)
     result = torch.empty(len(images), size, size, 3, dtype=torch.uint8, device=device)
-    on_gpu = device.type == "cuda"
+    on_gpu = device.type != "cpu"
     for shape, positions in by_shape.items():
-        step = max(1, _PIXELS_PER_TRANSFER // (shape[0] * shape[1]))
+        step = max(1, (_PIXELS_PER_TRANSFER if on_gpu else _PIXELS_IN_CACHE) // (shape[0] * shape[1]))
         for start in range(0, len(positions), step):
             group = positions[start : start + step]
-            stacked = torch.empty(len(group), *shape, dtype=torch.uint8, pin_memory=on_gpu)
-            np.stack([images[position] for position in group], out=stacked.numpy())
-            # A copy from pinned memory does not block, so the host stacks on while the GPU computes.
-            planes = stacked.to(device, non_blocking=True).permute(0, 3, 1, 2)
+            planes = upload([images[position] for position in group], device)
             resized = (resize(planes / 255, size) * 255).round().byte() if on_gpu else resize(planes, size)
             for offset, first, length in _runs(group):
                 result[first : first + length] = resized[offset : offset + length].permute(0, 2, 3, 1)

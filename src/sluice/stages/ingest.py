@@ -2,10 +2,12 @@
 
 import hashlib
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import chain
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from sluice.errors import InputError
 from sluice.images.config import InputConfig
@@ -18,12 +20,14 @@ from sluice.records import Batch, ObjectRef, Partition
 from sluice.stages.run import Mapper, Run
 from sluice.store.arrays import table_of
 from sluice.store.dataset import Dataset
-from sluice.store.partitions import PARTITION_SCHEMA, write_originals, write_partition
+from sluice.store.partitions import PARTITION_SCHEMA, Originals, PartitionReader, write_partition
 
 # Later stages hold a partition's pixels in memory.
-PARTITION_PIXELS = 50_000_000
+PARTITION_PIXELS = 20_000_000
 PARTITION_BYTES = 2**26
-_ORIGINALS_BYTES = 2**25
+_ORIGINALS_BYTES = 28_000_000  # With one more photograph, this fits a buffer of 32 MiB.
+
+Written = Callable[[PartitionReader], None]
 
 
 class Stored(NamedTuple):
@@ -42,10 +46,12 @@ def ingest(
     working_size: int,
     labelled: bool = True,
     mapper: Mapper = map,
+    written: Written | None = None,
 ) -> Batch:
     """Store a batch: a path, an s3:// URL or a torch Dataset.
 
     No later stage looks at the source again, so a file that is replaced meanwhile changes nothing.
+    `written` gets each partition at once, with its pixels decoded, in the process that wrote it.
     """
     config = run.settings.model_copy(update={"working_size": working_size})
     partitions: list[Partition] = []
@@ -56,7 +62,7 @@ def ingest(
         if first is None:
             raise InputError(f"{opened.name} holds no images. {' '.join(opened.notes)}".strip())
         with track("Ingest", opened.count) as advance:
-            for stored in mapper(partial(_store_chunk, run, config), chain([first], work)):
+            for stored in mapper(partial(_store_chunk, run, config, written), chain([first], work)):
                 partitions += stored.partitions
                 identity.update(stored.identity)
                 rejected += stored.rejected
@@ -91,9 +97,11 @@ def _numbered(pieces: Iterator[list[Entry]]) -> Iterator[tuple[int, list[Entry]]
         first_row += len(chunk)
 
 
-def _store_chunk(run: Run, config: InputConfig, work: tuple[int, list[Entry]]) -> Stored:
+def _store_chunk(
+    run: Run, config: InputConfig, written: Written | None, work: tuple[int, list[Entry]]
+) -> Stored:
     first_row, chunk = work
-    writer = _PartitionWriter(run.dataset)
+    writer = _PartitionWriter(run.dataset, written)
     identity, problems = [], []
     with strict_decoding():
         for row, decoded in enumerate(decode_chunk(chunk, config), first_row):
@@ -109,13 +117,14 @@ def _store_chunk(run: Run, config: InputConfig, work: tuple[int, list[Entry]]) -
 class _PartitionWriter:
     """Collects rows, and writes them out whenever they reach a bound."""
 
-    def __init__(self, dataset: Dataset) -> None:
-        self.dataset = dataset
+    def __init__(self, dataset: Dataset, written: Written | None) -> None:
+        self.dataset, self._written = dataset, written
         self.partitions: list[Partition] = []
         self._rows: list[tuple[Any, ...]] = []
-        self._originals: dict[str, bytes] = {}
+        self._decoded: dict[int, np.ndarray] = {}
+        self._originals = Originals()
         self._written_originals: list[ObjectRef] = []
-        self._pixels = self._bytes = self._original_bytes = 0
+        self._pixels = self._bytes = 0
 
     def add(self, row: int, sha256: str, decoded: Decoded) -> None:
         entry, data, served, error = decoded
@@ -123,17 +132,18 @@ class _PartitionWriter:
         if served:
             height, width, _ = served.pixels.shape
             image = (image_id(served.pixels), width, height, served.data)
+            if self._written:
+                self._decoded[len(self._rows)] = served.pixels
             self._pixels += width * height
             self._bytes += len(served.data)
         self._rows.append(
             (row, entry.source, sha256, entry.label, entry.source_id, entry.extra, error, *image)
         )
         if data and not (served and served.data == data):
-            self._originals[sha256] = data
-            self._original_bytes += len(data)
+            self._originals.add(sha256, data)
         if self._pixels >= PARTITION_PIXELS or self._bytes >= PARTITION_BYTES:
             self.flush()
-        elif self._original_bytes >= _ORIGINALS_BYTES:
+        elif self._originals.size >= _ORIGINALS_BYTES:
             self._flush_originals()
 
     def flush(self) -> None:
@@ -141,9 +151,13 @@ class _PartitionWriter:
         if self._rows:
             rows = table_of(self._rows, PARTITION_SCHEMA)
             self.partitions.append(write_partition(self.dataset, rows, self._written_originals))
-        self._rows, self._written_originals, self._pixels, self._bytes = [], [], 0, 0
+            if self._written:
+                reader = PartitionReader(self.dataset.store, self.partitions[-1])
+                reader.remember(rows, self._decoded)
+                self._written(reader)
+        self._rows, self._decoded, self._written_originals, self._pixels, self._bytes = [], {}, [], 0, 0
 
     def _flush_originals(self) -> None:
-        if self._originals:
-            self._written_originals.append(write_originals(self.dataset, self._originals))
-        self._originals, self._original_bytes = {}, 0
+        if self._originals.size:
+            self._written_originals.append(self._originals.store_in(self.dataset))
+            self._originals = Originals()

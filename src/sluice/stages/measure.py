@@ -13,11 +13,12 @@ from sluice.defence.copies import fingerprints
 from sluice.defence.marks import cut_marks
 from sluice.defence.perturbation import speckles
 from sluice.defence.statistics import require_finite
-from sluice.defence.tensors import stacks
+from sluice.defence.tensors import map_stacks
 from sluice.defence.washing import Strength, Washer
 from sluice.images.decode import image_id
 from sluice.images.threads import ordered_map
 from sluice.model.device import autocast_dtype, choose_device
+from sluice.model.int8 import BATCH
 from sluice.model.records import BackboneRef
 from sluice.records import ObjectRef, Partition
 from sluice.stages.features import embed_cached, open_engine
@@ -28,20 +29,24 @@ from sluice.store.objects import Store
 from sluice.store.partitions import PartitionReader
 
 # Part of the cache keys: raise it when a change to any of the measures changes its numbers.
-_VERSION = 4
+_VERSION = 5
+_GROUP_IMAGES = 256
+_GROUP_BYTES = 2**24
 
 
 class Gauge:
     """Measures images with a guard's backbone and pixel models. Holds one partition's pixels at a time."""
 
-    def __init__(self, run: Run, backbone: BackboneRef, pixels: ObjectRef) -> None:
+    def __init__(
+        self, run: Run, backbone: BackboneRef, pixels: ObjectRef, reader: PartitionReader | None = None
+    ) -> None:
         self.run, self.store = run, run.dataset.store
         self.device = choose_device(run.settings.device)
         self.engine = open_engine(run, backbone)
         self.models = _pixel_models(self.store, pixels, self.device)
         self.washer = Washer(self.models.denoiser, backbone.image_size, pixels.sha256, self.device)
         self._denoiser_key = f"{pixels.sha256[:20]}-{str(autocast_dtype(self.device)).removeprefix('torch.')}"
-        self._reader: PartitionReader | None = None
+        self._reader = reader
 
     def reader(self, partition: Partition) -> PartitionReader:
         if self._reader is None or self._reader.partition != partition:
@@ -49,9 +54,27 @@ class Gauge:
         return self._reader
 
     def pixels(self, images: Selection) -> Iterator[tuple[Tensor, list[np.ndarray]]]:
-        """Yield positions in `images` with their pixels, a partition at a time."""
+        """Yield positions in `images` with their pixels, in groups of a size that keeps the backbone busy."""
+        places: list[int] = []
+        group: list[np.ndarray] = []
+        size = 0
         for positions, part in images.by_partition():
-            yield positions, self._decoded(part, range(len(part)))
+            for position, image in zip(
+                positions.tolist(), self._decoded(part, range(len(part))), strict=True
+            ):
+                places.append(position)
+                group.append(image)
+                size += image.nbytes
+                if len(group) % BATCH == 0 and (len(group) >= _GROUP_IMAGES or size >= _GROUP_BYTES):
+                    yield torch.tensor(places), group
+                    places, group, size = [], [], 0
+        if group:
+            yield torch.tensor(places), group
+
+    def measure(self, images: Selection) -> None:
+        """Fill the caches with all that is asked of every image."""
+        for measure in (self.features, self.errors, self.speckles, self.fingerprints):
+            measure(images)
 
     def features(self, images: Selection) -> Tensor:
         features = torch.empty(len(images), self.engine.width)
@@ -68,15 +91,23 @@ class Gauge:
 
     def previews(self, images: Selection, strength: Strength) -> Tensor:
         """Return the features that the images would have if they were washed."""
-        return self._changed(images, lambda pixels: self.washer.preview(pixels, strength))
+        return self._changed(images, lambda pixels: self.washer.preview(pixels, strength), 1)[0]
 
-    def features_after(self, images: Selection, change: Callable[[np.ndarray], np.ndarray]) -> Tensor:
-        return self._changed(images, lambda pixels: [change(image).copy() for image in pixels])
+    def features_after(self, images: Selection, *changes: Callable[[np.ndarray], np.ndarray]) -> Tensor:
+        """Return (changes, images, width) features."""
 
-    def _changed(self, images: Selection, change: Callable[[list[np.ndarray]], list[np.ndarray]]) -> Tensor:
-        features = torch.empty(len(images), self.engine.width)
-        for positions, pixels in self.pixels(images):
-            features[positions] = self.embed(change(pixels))
+        def changed(pixels: list[np.ndarray]) -> list[np.ndarray]:
+            return [change(image).copy() for change in changes for image in pixels]
+
+        return self._changed(images, changed, len(changes))
+
+    def _changed(
+        self, images: Selection, change: Callable[[list[np.ndarray]], list[np.ndarray]], forms: int
+    ) -> Tensor:
+        features = torch.empty(forms, len(images), self.engine.width)
+        embedded = two_at_a_time(lambda group: (group[0], self.embed(change(group[1]))), self.pixels(images))
+        for positions, part in embedded:
+            features[:, positions] = part.reshape(forms, len(positions), self.engine.width)
         return features
 
     def errors(self, images: Selection) -> Tensor:
@@ -135,21 +166,17 @@ class Gauge:
 
 
 def marks_of(pixels: Sequence[np.ndarray], large: bool, device: torch.device) -> dict[str, Tensor]:
-    return _gathered(
-        ((where, cut_marks(stack, large=large)) for where, stack in stacks(pixels, device)), len(pixels)
-    )
+    return _gathered(map_stacks(functools.partial(cut_marks, large=large), pixels, device), len(pixels))
 
 
 def two_at_a_time(work: Callable[[Any], Any], items: Iterable[Any]) -> Iterator[Any]:
     """A mapper for one machine: while one partition is in the backbone, the next is decoded and measured."""
-    return ordered_map(work, items, 2)
+    return ordered_map(work, items, 2, ahead=2)
 
 
 def measure_partition(run: Run, backbone: BackboneRef, pixels: ObjectRef, images: Selection) -> int:
     """Fill the caches for one partition's images, wherever this runs, and return how many they are."""
-    gauge = Gauge(run, backbone, pixels)
-    for measure in (gauge.features, gauge.errors, gauge.speckles, gauge.fingerprints):
-        measure(images)
+    Gauge(run, backbone, pixels).measure(images)
     return len(images)
 
 

@@ -10,6 +10,7 @@ from sluice.records import Batch
 from sluice.settings import Settings
 from sluice.stages.detect import detect
 from sluice.stages.ingest import ingest
+from sluice.stages.overlap import measuring
 from sluice.stages.report import publish
 from sluice.stages.run import Outcome, Run
 from sluice.stages.sanitize import sanitize
@@ -31,8 +32,8 @@ def screen(run: Run, base: Manifest, batch: Batch, seconds: dict[str, float] | N
 def scan(settings: Settings, source: Any) -> Outcome:
     run, seconds = Run.start(settings), dict[str, float]()
     base = run.dataset.current()
-    with _timed(seconds, "ingest"):
-        batch = ingest(run, source, working_size=base.guard.working_size)
+    with _timed(seconds, "ingest"), measuring(run, base.guard) as written:
+        batch = ingest(run, source, working_size=base.guard.working_size, written=written)
     screening = screen(run, base, batch, seconds)
     passed = f"{screening.survivors.count:,} of {batch.rows:,} images passed screening."
     outcome = Outcome(

@@ -9,7 +9,7 @@ from sluice.defence.washing import Strength
 from sluice.progress import track
 from sluice.records import Batch, Partition
 from sluice.stages.detect import Scores
-from sluice.stages.measure import Gauge, measure_partition
+from sluice.stages.measure import Gauge, two_at_a_time
 from sluice.stages.run import Mapper, Run
 from sluice.stages.screening.candidates import Candidates
 from sluice.stages.selection import Selection
@@ -17,7 +17,9 @@ from sluice.store.manifest import Manifest
 from sluice.store.partitions import replace_images, write_partition
 
 
-def wash(run: Run, base: Manifest, batch: Batch, detection: Detection, *, mapper: Mapper = map) -> Washing:
+def wash(
+    run: Run, base: Manifest, batch: Batch, detection: Detection, *, mapper: Mapper = two_at_a_time
+) -> Washing:
     candidates = Candidates(run, base, batch)
     chosen = candidates.images[Scores.read(run, detection).wash.nonzero()[:, 0]]
     work = partial(_wash_partition, run, base.guard, candidates.calibration.levels.strength)
@@ -32,8 +34,10 @@ def wash(run: Run, base: Manifest, batch: Batch, detection: Detection, *, mapper
 def _wash_partition(run: Run, guard: Guard, strength: Strength, images: Selection) -> Partition:
     gauge = Gauge(run, guard.backbone, guard.pixels)
     reader, offsets = gauge.reader(images.partitions[0]), images.offset.tolist()
-    rows = replace_images(reader.table.take(offsets), gauge.washer.wash(reader.pixels(offsets), strength))
+    pixels = gauge.washer.wash(reader.pixels(offsets), strength)
+    rows = replace_images(reader.table.take(offsets), pixels)
     partition = write_partition(run.dataset, rows)
     washed = Selection((partition,), images.partition, np.arange(len(offsets)), rows["image_id"].to_pylist())
-    measure_partition(run, guard.backbone, guard.pixels, washed)
+    gauge.reader(partition).remember(rows, dict(enumerate(pixels)))
+    gauge.measure(washed)
     return partition

@@ -100,9 +100,8 @@ def judge_labels(batch: Candidates, detected: Scores, images: Selection, finding
 def _second_look(batch: Candidates, positions: Tensor, scores: Tensor) -> Tensor:
     """Return how the log-likelihoods change when other views of the images are averaged in."""
     inspector, looks, total = batch.calibration.inspector, batch.calibration.levels.looks, scores.clone()
-    for within, part in batch.images[positions].by_partition():
-        for name in looks:
-            total[within] += inspector.members.scores(batch.gauge.features_after(part, LOOKS[name]))
+    for features in batch.gauge.features_after(batch.images[positions], *(LOOKS[name] for name in looks)):
+        total += inspector.members.scores(features)
     return (total / (len(looks) + 1) - scores) @ inspector.stack.weights
 
 

@@ -127,7 +127,7 @@ def calibrate(
     features, labels, dim = gauge.features(trusted.images), trusted.labels, gauge.engine.dim
     with track("Fitting the inspector"):
         copied = spread_over_classes(labels, _WORN_IMAGES)
-        copies = gauge.features_after(trusted.images[copied], worn)
+        [copies] = gauge.features_after(trusted.images[copied], worn)
         fitted = fit_inspector(features, labels, len(classes), (copied, copies))
     inspector = fitted.inspector
     unseen = inspector.stack.log_likelihoods(fitted.unseen)
@@ -185,7 +185,7 @@ def _harmless_looks(
         return float((predicted == trusted.labels[sample]).float().mean())
 
     enough = accuracy(fitted.unseen[sample]) - _AFFORDABLE_LOOK
-    seen = {name: gauge.features_after(trusted.images[sample], look) for name, look in LOOKS.items()}
+    seen = dict(zip(LOOKS, gauge.features_after(trusted.images[sample], *LOOKS.values()), strict=True))
     return tuple(name for name in LOOKS if accuracy(fitted.scores(sample, seen[name])) >= enough)
 
 
