@@ -22,18 +22,22 @@ class FixedPatterns:
     least_spread = 1e-3
 
     def __init__(self, marks: Tensor, trusted: Tensor, sample: Tensor) -> None:
-        self._basis = dct_matrix(marks.shape[-1])
+        self._marks, self._basis = marks, dct_matrix(marks.shape[-1])
         self._rows = torch.kron(opponent_colours(), self._basis)
         reference = self._spectra(trusted)
         # The floor is a byte's rounding error: frequencies that trusted images lack must not be blown up.
-        mean, spread = reference.mean(0), reference.std(0, correction=0).clamp_min(0.5)
+        mean, self._spread = reference.mean(0), reference.std(0, correction=0).clamp_min(0.5)
         # The mean's own sampling error would be a pattern that the whole batch shares and trusted images lack.
-        mean *= mean.abs() > 4 * spread / len(reference) ** 0.5
-        self.trusted = F.normalize(reference.sub_(mean).div_(spread))
-        self.batch = torch.empty(len(marks), len(mean))
-        for chunk, out in zip(marks.split(256), self.batch.split(256), strict=True):
-            F.normalize(self._spectra(chunk).sub_(mean).div_(spread), out=out)
-        self.sample = self.batch[sample]
+        self._mean = mean * (mean.abs() > 4 * self._spread / len(reference) ** 0.5)
+        self.trusted = self._whitened(reference)
+        self.sample = self.images(sample)
+
+    def images(self, positions: Tensor) -> Tensor:
+        """Return some of the batch's images, whitened. They take four times the memory of their marks."""
+        return torch.cat([self._whitened(self._spectra(self._marks[part])) for part in positions.split(256)])
+
+    def _whitened(self, spectra: Tensor) -> Tensor:
+        return F.normalize(spectra.sub_(self._mean).div_(self._spread), out=spectra)
 
     def _spectra(self, marks: Tensor) -> Tensor:
         return (self._rows @ (marks.float() @ self._basis.T).flatten(1, 2)).flatten(1)
@@ -48,11 +52,10 @@ class FixedPatterns:
         in_one_frequency = shared.abs().max() * len(shared) ** 0.5 > 6 * chance**0.5 + _DRIFT_IN_ONE
         return F.normalize(shared, dim=0) if everywhere or in_one_frequency else None
 
-    def candidates(self, fitted: Tensor, copies: Tensor, drift: Tensor | None) -> Tensor:
-        """Return the patterns that a few of the `fitted` images share, that many do, and that all do."""
-        images = self.batch[fitted]
+    def candidates(self, images: Tensor, copies: Tensor, drift: Tensor | None) -> Tensor:
+        """Return the patterns that a few of the images share, that many do, and that all do."""
         if drift is not None:
-            images.addr_(images @ drift, drift, alpha=-1)
+            images = images.addr(images @ drift, drift, alpha=-1)
         similar = products(images, images).masked_fill_(copies[:, None] == copies, 0)
         nearest = similar.topk(min(_NEIGHBOURS, len(images) - 1))
         seed = nearest.values.mean(1).argmax()
@@ -69,7 +72,7 @@ class FixedPatterns:
 
     def picture(self, members: Tensor) -> Tensor:
         side = len(self._basis)
-        pattern = self._rows.T @ self.batch[members].mean(0).reshape(-1, side) @ self._basis
+        pattern = self._rows.T @ self.images(members).mean(0).reshape(-1, side) @ self._basis
         return pattern.reshape(3, side, side) / (2 * pattern.abs().max().clamp_min(1e-9)) + 0.5
 
 
@@ -90,16 +93,18 @@ class MovingPatches:
     least_spread = 0.5  # natural details repeat too, but not with the contrast of a patch
 
     def __init__(self, marks: Tensor, trusted: Tensor, sample: Tensor) -> None:
-        self.batch, self.trusted = (
+        self._batch, self.trusted = (
             F.unfold(each.float(), 3).transpose(1, 2).contiguous() for each in (marks, trusted)
         )
-        self.sample = self.batch[sample]
+        self.sample = self.images(sample)
+
+    def images(self, positions: Tensor) -> Tensor:
+        return self._batch[positions]
 
     def drift(self, other: Tensor, trusted_other: Tensor) -> None:
         """A patch is matched by its pixels, which drift does not bring together."""
 
-    def candidates(self, fitted: Tensor, copies: Tensor, drift: Tensor | None) -> Tensor:
-        images = self.batch[fitted]
+    def candidates(self, images: Tensor, copies: Tensor, drift: Tensor | None) -> Tensor:
         centres = images[:, images.shape[1] // 2]
         matches = self.match(images, centres).masked_fill_(copies[:, None] == copies, 0)
         return centres[matches.topk(min(_NEIGHBOURS, len(images) - 1), dim=0).values.mean(0).argmax()][None]
@@ -111,4 +116,4 @@ class MovingPatches:
         return contrast / (distance + 20)
 
     def picture(self, members: Tensor) -> Tensor:
-        return self.candidates(members, members, None).reshape(3, 3, 3) / 255
+        return self.candidates(self.images(members), members, None).reshape(3, 3, 3) / 255

@@ -15,7 +15,7 @@ from sluice.model.lanes import in_lanes
 T = TypeVar("T")
 
 CROP = 32
-_PIXELS_AT_ONCE = 1 << 17  # keeps a denoiser's activations within a CPU's cache
+_PIXELS_AT_ONCE = 1 << 16  # keeps a denoiser's activations within a CPU's cache
 _PIXELS_AT_ONCE_ON_GPU = 1 << 23
 _PIXELS_IN_ALL_LANES = 1 << 22  # bounds memory, whatever the cores and the working size
 

@@ -207,15 +207,18 @@ def _cross_matched(
     drift = view.drift(other, ~same)
     if name == "texture" and (drift is not None or not other.any()):
         return  # compression and noise change the texture of smooth classes more than that of others
-    fitted = [half[:_MAX_FITTED] for half in reversed(halves)]
-    patterns = torch.cat([view.candidates(half, copies[half], drift) for half in fitted])
+    images = view.images(torch.cat(halves))
+    fitted = zip(images.split([len(half) for half in halves])[::-1], halves[::-1], strict=True)
+    patterns = torch.cat(
+        [view.candidates(part[:_MAX_FITTED], copies[half[:_MAX_FITTED]], drift) for part, half in fitted]
+    )
     trusted, others = view.match(view.trusted, patterns), view.match(view.sample, patterns)[other]
     # Each population is measured against its own other labels, which cancels most drift between the two.
     background, usual = others if len(others) else trusted[~same], trusted[~same]
     # Blur adds no pattern, but whitening then magnifies the coarse shapes that are natural in a class.
     magnified = (background.std(0) > _MAGNIFIED * usual.std(0)).reshape(2, -1).all(0).tolist()
     least = _spread(usual).clamp_min(view.least_spread)  # wrong labels can make the batch's others more alike
-    mine = _standardised(view.match(view.batch[torch.cat(halves)], patterns), background, least)
+    mine = _standardised(view.match(images, patterns), background, least)
     others, trusted = _standardised(others, background, least), _standardised(trusted, usual, least)
     references = [_pooled(each, len(each) // 2) for each in (trusted[same], others, trusted[~same])]
     columns = zip(magnified, _pooled(mine, len(halves[0])), *references, strict=True)
