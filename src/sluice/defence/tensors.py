@@ -64,8 +64,10 @@ def as_bytes(images: Tensor) -> Tensor:
 def resized(images: Tensor, size: Sequence[int]) -> Tensor:
     if tuple(images.shape[-2:]) == tuple(size):
         return images
-    if images.dtype == torch.uint8 and not images.is_cpu:  # only a CPU resizes bytes, and six times as fast
-        return as_bytes(resized(as_floats(images), size))
+    if images.dtype == torch.uint8 and not images.is_cpu:
+        # Only a CPU resizes bytes, six times as fast as floats. It rounds after each direction.
+        across = as_bytes(resized(as_floats(images), (images.shape[2], size[1])))
+        return as_bytes(resized(as_floats(across), size))
     return F.interpolate(images, tuple(size), mode="bilinear", antialias=True)
 
 
