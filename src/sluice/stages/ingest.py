@@ -18,9 +18,9 @@ from sluice.images.sources import Decoded, chunks, decode_chunk, open_source
 from sluice.progress import track
 from sluice.records import Batch, ObjectRef, Partition
 from sluice.stages.run import Mapper, Run
-from sluice.store.arrays import table_of
 from sluice.store.dataset import Dataset
 from sluice.store.partitions import PARTITION_SCHEMA, Originals, PartitionReader, write_partition
+from sluice.store.tables import table_of
 
 # Later stages hold a partition's pixels in memory.
 PARTITION_PIXELS = 20_000_000

@@ -11,10 +11,9 @@ import pyarrow.parquet as pq
 from sluice.images.decode import all_to_pixels, encode_png, image_id
 from sluice.images.threads import decoding_threads, ordered_map
 from sluice.records import ObjectRef, Partition
-from sluice.store.arrays import table_of
 from sluice.store.dataset import Dataset
 from sluice.store.objects import Store
-from sluice.store.tables import read_table
+from sluice.store.tables import read_table, table_of
 
 PARTITION_SCHEMA = pa.schema(
     [

@@ -1,12 +1,17 @@
 """Parquet tables in a store."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from sluice.records import ObjectRef
 from sluice.store.objects import Store
+
+
+def table_of(rows: Sequence[Sequence[Any]], schema: pa.Schema) -> pa.Table:
+    return pa.table([[row[index] for row in rows] for index in range(len(schema))], schema=schema)
 
 
 def table_bytes(table: pa.Table) -> bytes:
