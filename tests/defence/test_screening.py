@@ -20,12 +20,13 @@ from sluice.settings import Settings
 from sluice.stages.ingest import ingest
 from sluice.stages.measure import Gauge
 from sluice.stages.overlap import measuring
+from sluice.stages.promote import promote
 from sluice.stages.run import Run
 from sluice.stages.scan import screen
 from sluice.stages.screening import candidates
 from sluice.stages.selection import Selection
 from sluice.stages.trust.calibrate import calibration_key
-from sluice.store.partitions import read_rows
+from sluice.store.partitions import PartitionReader, read_rows
 from sluice.store.segments import segment_pixels
 from sluice.store.tables import read_table
 
@@ -232,6 +233,25 @@ def test_a_scan_embeds_what_ingest_decoded_without_reading_it_back(store, clean,
     gauge = Gauge(run, guard.backbone, guard.pixels)
     assert len(batch.partitions) == 7
     assert len(gauge.features(images)) == len(gauge.errors(images)) == len(gauge.fingerprints(images)) == 200
+
+
+def test_screening_decodes_no_image_of_an_earlier_batch(store, clean, tmp_path, monkeypatch):
+    run = Run.start(Settings(store=store))
+
+    def screened(part):
+        base = run.dataset.current()
+        path = write_parquet(tmp_path / "b.parquet", clean.pixels[part], list(map(str, clean.labels[part])))
+        batch = ingest(run, path, working_size=base.guard.working_size)
+        return base, batch, screen(run, base, batch)
+
+    base, batch, first = screened(slice(0, 300))
+    promote(run, base, batch, first, base.model)
+    decoded, pixels = set(), PartitionReader.pixels
+    monkeypatch.setattr(
+        PartitionReader, "pixels", lambda self, offsets: decoded.add(self.partition) or pixels(self, offsets)
+    )
+    _, _, second = screened(slice(300, 500))
+    assert decoded and decoded <= set(second.survivors.partitions)
 
 
 def test_a_detector_that_gives_nan_stops_the_scan(scan, clean, monkeypatch):

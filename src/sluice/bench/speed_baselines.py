@@ -9,6 +9,7 @@ load FOLDER                                          one shuffled epoch
 import argparse
 import io
 import json
+import time
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -120,15 +121,15 @@ def export(arguments: argparse.Namespace) -> dict[str, int]:
     return {"images": len(images)}
 
 
-def epoch(images: Any) -> dict[str, int]:
+def epoch(images: Any) -> dict[str, float]:
     """`images` is an ImageFolder or what `sluice.load` returns: both go through the same loop."""
     images.transform = transforms.Compose([transforms.Resize((32, 32)), transforms.ToTensor()])
-    return {
-        "images": sum(len(y) for _, y in DataLoader(images, BATCH, shuffle=True, num_workers=LOADER_WORKERS))
-    }
+    start = time.perf_counter()
+    count = sum(len(y) for _, y in DataLoader(images, BATCH, shuffle=True, num_workers=LOADER_WORKERS))
+    return {"images": count, "seconds": time.perf_counter() - start}
 
 
-def load(arguments: argparse.Namespace) -> dict[str, int]:
+def load(arguments: argparse.Namespace) -> dict[str, float]:
     return epoch(ImageFolder(arguments.paths[0]))
 
 

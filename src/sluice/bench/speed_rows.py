@@ -2,21 +2,19 @@
 
 import shutil
 import socket
-import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
 from subprocess import Popen
 
 from sluice.bench.speed_data import write_photographs, write_set
-from sluice.bench.speed_process import BASELINE, SLUICE, background, timed
+from sluice.bench.speed_process import SLUICE, background
 from sluice.bench.speed_rig import Figure, Process, Rig, at_least, at_most, embedded_images
+from sluice.bench.speed_use_rows import imports, load, use
 from sluice.errors import SluiceError
 from sluice.store.dataset import Dataset
 
-_HEAVY = {"torch", "prefect", "great_expectations"}
 _SERVE_TIMEOUT_SECONDS = 1800
-_EPOCH = "import sys, sluice; from sluice.bench.speed_baselines import epoch; epoch(sluice.load(sys.argv[1]))"
 
 
 def scan(rig: Rig) -> list[Figure]:
@@ -174,46 +172,7 @@ def _promote_scan(rig: Rig, store: Path) -> None:
     promote(run, base, outcome.batch, outcome.screening, model)
 
 
-def imports(rig: Rig) -> list[Figure]:
-    where, figures = ("--store", rig.new_store("imports")), []
-    for arguments in (("--help",), ("status", *where), ("log", *where)):
-        trace = timed((sys.executable, "-X", "importtime", "-m", "sluice", *arguments)).stderr
-        heavy = _HEAVY & {line.rpartition("|")[2].strip() for line in trace.splitlines()}
-        rig.time(arguments[0], (*SLUICE, *arguments))
-        figures.append(
-            at_most(f"`{arguments[0]}`: imports of torch, Prefect or Great Expectations", len(heavy), 0, "")
-        )
-    return figures
-
-
-def use(rig: Rig) -> list[Figure]:
-    """`export`, `sluice.load` and `predict` on the trusted images, each beside its `ImageFolder` twin."""
-    store, work = rig.new_store("used"), rig.work
-    folder, model = work / "exported", work / "model"
-    timed((*SLUICE, "export", work / "with-model", "--model", model, "--store", store))
-    pairs = {
-        "export": (
-            rig.sluice("export", store, "export", folder),
-            rig.time("ImageFolder, export", (*BASELINE, "export", folder, work / "copied")),
-        ),
-        "sluice.load": (
-            rig.time("sluice.load, one epoch", (sys.executable, "-c", _EPOCH, store)),
-            rig.time("ImageFolder, one epoch", (*BASELINE, "load", folder)),
-        ),
-        "predict": (
-            rig.sluice("predict", store, "predict", folder),
-            rig.time("ImageFolder, predict", (*BASELINE, "predict", folder, "--model", model)),
-        ),
-    }
-    return [
-        at_least(
-            f"`{name}` of {rig.count(5000):,} images, against `ImageFolder`", theirs.seconds / ours.seconds, 1
-        )
-        for name, (ours, theirs) in pairs.items()
-    ]
-
-
 ROWS: dict[str, Callable[[Rig], list[Figure]]] = {
     row.__name__.replace("_", "-"): row
-    for row in (init, scan, rescan, rpia, imports, use, serve, photos, tenfold, tenfold_large, growth)
+    for row in (init, scan, rescan, rpia, imports, use, load, serve, photos, tenfold, tenfold_large, growth)
 }
