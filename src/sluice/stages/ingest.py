@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import Callable, Iterator
+from concurrent.futures import Executor, Future, ThreadPoolExecutor, wait
 from functools import partial
 from itertools import chain
 from typing import Any, NamedTuple
@@ -101,29 +102,29 @@ def _store_chunk(
     run: Run, config: InputConfig, written: Written | None, work: tuple[int, list[Entry]]
 ) -> Stored:
     first_row, chunk = work
-    writer = _PartitionWriter(run.dataset, written)
     identity, problems = [], []
-    with strict_decoding():
+    with ThreadPoolExecutor(1) as background, strict_decoding():
+        writer = _PartitionWriter(run.dataset, background, written)
         for row, decoded in enumerate(decode_chunk(chunk, config), first_row):
             sha256 = hashlib.sha256(decoded.data).hexdigest()
             writer.add(row, sha256, decoded)
             identity.append(f"{sha256} {json.dumps(decoded.entry.label)}\n")
             if decoded.error:
                 problems.append(f"{decoded.entry.source[:200]!r}: {decoded.error}")
-    writer.flush()
+        writer.flush()
     return Stored(writer.partitions, "".join(identity).encode(), len(problems), next(iter(problems), None))
 
 
 class _PartitionWriter:
     """Collects rows, and writes them out whenever they reach a bound."""
 
-    def __init__(self, dataset: Dataset, written: Written | None) -> None:
-        self.dataset, self._written = dataset, written
+    def __init__(self, dataset: Dataset, background: Executor, written: Written | None) -> None:
+        self.dataset, self._background, self._written = dataset, background, written
         self.partitions: list[Partition] = []
         self._rows: list[tuple[Any, ...]] = []
         self._decoded: dict[int, np.ndarray] = {}
         self._originals = Originals()
-        self._written_originals: list[ObjectRef] = []
+        self._written_originals: list[Future[ObjectRef]] = []
         self._pixels = self._bytes = 0
 
     def add(self, row: int, sha256: str, decoded: Decoded) -> None:
@@ -150,7 +151,8 @@ class _PartitionWriter:
         self._flush_originals()
         if self._rows:
             rows = table_of(self._rows, PARTITION_SCHEMA)
-            self.partitions.append(write_partition(self.dataset, rows, self._written_originals))
+            originals = [each.result() for each in self._written_originals]
+            self.partitions.append(write_partition(self.dataset, rows, originals))
             if self._written:
                 reader = PartitionReader(self.dataset.store, self.partitions[-1])
                 reader.remember(rows, self._decoded)
@@ -159,5 +161,7 @@ class _PartitionWriter:
 
     def _flush_originals(self) -> None:
         if self._originals.size:
-            self._written_originals.append(self._originals.store_in(self.dataset))
+            # Decoding goes on while the store is written to, but no further than the next object.
+            wait(self._written_originals[-1:])
+            self._written_originals.append(self._background.submit(self._originals.store_in, self.dataset))
             self._originals = Originals()
