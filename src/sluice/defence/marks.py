@@ -23,9 +23,8 @@ def cut_marks(images: Tensor, *, large: bool) -> dict[str, Tensor]:
     A thumbnail loses small and fine patterns, so a dataset of `large` images gets more views.
     """
     images = at_least(images, SIDE // 2)
-    planes = images.to(
-        torch.int16, memory_format=torch.contiguous_format
-    )  # exact, and half the size of floats
+    # Sums and differences of bytes are exact in 16 bits, which take half the memory of floats.
+    planes = images.to(torch.int16, memory_format=torch.contiguous_format)
     marks = {
         "thumbnail": resized(images, (SIDE, SIDE)),
         "texture": as_bytes(_texture(planes)),
@@ -84,6 +83,7 @@ def _corners(images: Tensor) -> Tensor:
 
 
 def _sums_of_nine(images: Tensor) -> Tensor:
+    """Add up each pixel's 3 x 3 neighbourhood, far faster than pooling does."""
     padded = F.pad(images, (1, 1, 1, 1))
     rows = padded[:, :, :-2] + padded[:, :, 1:-1] + padded[:, :, 2:]
     return rows[..., :-2] + rows[..., 1:-1] + rows[..., 2:]

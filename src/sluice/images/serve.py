@@ -96,7 +96,8 @@ def _serve(image: ImageFile.ImageFile, data: bytes, working_size: int) -> Served
     is_jpeg = image.format in _JPEG
     size = fitted(image.size, working_size)
     box = decode_less(image, working_size) if shrink and is_jpeg else None
-    image.decodermaxblock = len(data)  # In one piece: after each, a thread waits for the interpreter lock.
+    if is_jpeg:  # In one piece: after each, a thread waits for the interpreter lock.
+        image.decodermaxblock = len(data)
     image.load()
     if chunks:
         formats.check_png_rows(image, data, chunks)

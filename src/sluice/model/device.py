@@ -65,7 +65,8 @@ def upload(images: Sequence[np.ndarray], device: torch.device) -> Tensor:
 
 def products(rows: Tensor, others: Tensor) -> Tensor:
     """`rows @ others.T` for large float32 matrices. On AMD processors oneDNN is twice as fast as torch's MKL."""
-    if rows.is_cpu and rows.numel() and others.numel() and torch.backends.mkl.is_available():
+    has_both = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
+    if has_both and rows.is_cpu and rows.numel() and others.numel():
         return F.linear(rows.to_mkldnn(), others).to_dense()
     return rows @ others.T
 

@@ -59,13 +59,13 @@ class Gauge:
         group: list[np.ndarray] = []
         size = 0
         for positions, part in images.by_partition():
-            for position, image in zip(
-                positions.tolist(), self._decoded(part, range(len(part))), strict=True
-            ):
+            decoded = self._decoded(part, range(len(part)))
+            for position, image in zip(positions.tolist(), decoded, strict=True):
                 places.append(position)
                 group.append(image)
                 size += image.nbytes
-                if len(group) % BATCH == 0 and (len(group) >= _GROUP_IMAGES or size >= _GROUP_BYTES):
+                room = 2 * _GROUP_BYTES if len(group) % BATCH else _GROUP_BYTES  # to fill the last batch
+                if len(group) == _GROUP_IMAGES or size >= room:
                     yield torch.tensor(places), group
                     places, group, size = [], [], 0
         if group:
