@@ -24,6 +24,7 @@ CHUNK_ROWS = 1024
 # Of the bytes that a chunk holds, and of those that it points to.
 _CHUNK_HELD_BYTES = 2**26
 _CHUNK_BYTES = 2**30
+_DISK_THREADS = 2
 
 
 class Item(NamedTuple):
@@ -150,9 +151,12 @@ def decode_chunk(chunk: list[Entry], config: InputConfig) -> Iterator[Decoded]:
         return Decoded(entry, content, served, None)
 
     entries: Iterable[Entry] = chunk
-    if any(entry.remote for entry in chunk):
-        entries = ordered_map(lambda entry: entry.loaded(config.max_file_bytes), chunk, DOWNLOAD_THREADS)
-    return ordered_map(decode, entries, decoding_threads(sum(entry.size for entry in chunk), len(chunk)))
+    threads = decoding_threads(sum(entry.size for entry in chunk), len(chunk))
+    # Read ahead, or the decoders' cores would stand idle while they wait for a disk or a server.
+    if (remote := any(entry.remote for entry in chunk)) or threads > 1:
+        readers = DOWNLOAD_THREADS if remote else _DISK_THREADS
+        entries = ordered_map(lambda entry: entry.loaded(config.max_file_bytes), chunk, readers)
+    return ordered_map(decode, entries, threads)
 
 
 def read_images(location: Any, config: InputConfig | None = None, labelled: bool = True) -> Iterator[Item]:
