@@ -62,9 +62,10 @@ def test_the_scan_row_times_sluice_and_both_scripts(data, tmp_path, monkeypatch)
     }
     for name, value in settings.items():
         monkeypatch.setenv(f"SLUICE_{name}", value)
+    monkeypatch.setattr("sluice.bench.speed_rows._SCAN_ROUNDS", 1)
     results = run_speed_suite(data, tmp_path, rows=["scan"], scale=0.01)
     assert not results.failures
-    _, ours, plain, tuned = results.processes
+    _, ours, tuned, plain = results.processes
     assert [figure.value for figure in results.figures] == [
         plain.seconds / ours.seconds,
         tuned.seconds / ours.seconds,

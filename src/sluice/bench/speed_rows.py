@@ -5,6 +5,7 @@ import socket
 import time
 from collections.abc import Callable
 from pathlib import Path
+from statistics import median
 from subprocess import Popen
 
 from sluice.bench.speed_data import write_photographs, write_set
@@ -15,15 +16,23 @@ from sluice.errors import SluiceError
 from sluice.store.dataset import Dataset
 
 _SERVE_TIMEOUT_SECONDS = 1800
+_SCAN_ROUNDS = 3
 
 
 def scan(rig: Rig) -> list[Figure]:
+    """The race with the tuned script is the close one, so the two take turns and the median counts."""
     count = rig.count(10_000)
-    ours, _ = rig.cold_scan(count)
-    plain, tuned = (rig.script(f"{count:,} images", rig.set("batch", count), tuned=t) for t in (False, True))
+    what, batch = f"{count:,} images", rig.set("batch", count)
+    ours, tuned = [rig.cold_scan(count)[0]], [rig.script(what, batch, tuned=True)]
+    for turn in range(1, _SCAN_ROUNDS):
+        ours.append(rig.sluice(f"scan, {what}", rig.new_store(f"turn-{turn}"), "scan", batch))
+        tuned.append(rig.script(what, batch, tuned=True))
+    plain, seconds = rig.script(what, batch, tuned=False), median(each.seconds for each in ours)
     return [
-        at_least(f"`scan` of {count:,} images, against the plain script", plain.seconds / ours.seconds, 4),
-        at_least(f"`scan` of {count:,} images, against the tuned script", tuned.seconds / ours.seconds, 2),
+        at_least(f"`scan` of {what}, against the plain script", plain.seconds / seconds, 4),
+        at_least(
+            f"`scan` of {what}, against the tuned script", median(each.seconds for each in tuned) / seconds, 2
+        ),
     ]
 
 
@@ -33,8 +42,8 @@ def photos(rig: Rig) -> list[Figure]:
     batch = write_photographs(folder / "batch", rig.sources("batch"), count)
     what = f"{count:,} photographs"
     rig.sluice("init, photographs", folder / "store", "init", trusted)
-    ours = rig.sluice(f"scan, {what}", folder / "store", "scan", batch)
-    plain, tuned = (rig.script(what, batch, tuned=t) for t in (False, True))
+    ours = rig.sluice(f"scan, {what}", folder / "store", "scan", _cached(batch))
+    plain, tuned = (rig.script(what, _cached(batch), tuned=t) for t in (False, True))
     megabytes = sum(file.stat().st_size for file in batch.rglob("*.jpg")) / count / 1e6
     shutil.rmtree(folder)
     return [
@@ -44,6 +53,13 @@ def photos(rig: Rig) -> list[Figure]:
         Figure(measure="The same, against the tuned script", value=tuned.seconds / ours.seconds, unit="x"),
         Figure(measure="A photograph's mean size", value=megabytes, unit="MB"),
     ]
+
+
+def _cached(folder: Path) -> Path:
+    """Read the files through, or whoever ran first would fetch them from the disk for the others."""
+    for file in folder.rglob("*.jpg"):
+        file.read_bytes()
+    return folder
 
 
 def serve(rig: Rig) -> list[Figure]:
