@@ -99,6 +99,8 @@ class Gauge:
         def changed(pixels: list[np.ndarray]) -> list[np.ndarray]:
             return [change(image).copy() for change in changes for image in pixels]
 
+        if not changes:
+            return torch.empty(0, len(images), self.engine.width)
         return self._changed(images, changed, len(changes))
 
     def _changed(
