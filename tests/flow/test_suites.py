@@ -138,3 +138,10 @@ def test_results_and_data_docs_are_stored_and_hold_no_text_from_the_batch(case):
     assert "trigger_alarms" in files["gate-1.html"]
     for text in files.values():
         assert not any(found in text for found in ("planted", "0.png", 'src="http', 'href="http'))
+
+
+@pytest.mark.parametrize("suffix", ["4492ad", "71a06a", "1200ad", "574724", "1e9999"])
+def test_a_run_whose_id_reads_as_a_date_is_checked_like_any_other(case, suffix):
+    run = case.run.model_copy(update={"id": f"20270102-120039-{suffix}"})
+    assert all(check.passed for check in check_ingest(run, case.base, case.batch))
+    assert run.id in case.store.get(run.key("expectations/ingest-1.html")).decode()

@@ -54,7 +54,9 @@ def validate(suites: Sequence[Suite], *, run_id: str, started_at: datetime) -> l
         result = definition.get_batch({"dataframe": suite.table}).validate(
             gx.ExpectationSuite(suite.name, expectations)
         )
-        result.meta["run_id"] = RunIdentifier(run_id, started_at)
+        # Data Docs try to read a run's name as a date, and crash on an id that ends like "-4492ad".
+        # The word in front makes them give up at once.
+        result.meta["run_id"] = RunIdentifier(f"run {run_id}", started_at)
         for each in result.results:  # Data Docs cannot show NumPy's numbers.
             each.result = json.loads(json.dumps(each.to_json_dict()["result"]))
         validations.append(Validation(suite, result))
