@@ -23,12 +23,11 @@ def cut_marks(images: Tensor, *, large: bool) -> dict[str, Tensor]:
     A thumbnail loses small and fine patterns, so a dataset of `large` images gets more views.
     """
     images = at_least(images, SIDE // 2)
-    # Sums and differences of bytes are exact in 16 bits, which take half the memory of floats.
-    planes = images.to(torch.int16, memory_format=torch.contiguous_format)
+    grey, checker = _grey_and_checker(images)
     marks = {
         "thumbnail": resized(images, (SIDE, SIDE)),
-        "texture": as_bytes(_texture(planes)),
-        "spot": _spot(planes).byte(),
+        "texture": as_bytes(_texture(grey)),
+        "spot": _spot(images, checker),
     }
     if large:
         # A pattern in a corner may have a size in pixels, or one in proportion to an image of any shape.
@@ -38,37 +37,50 @@ def cut_marks(images: Tensor, *, large: bool) -> dict[str, Tensor]:
     return marks
 
 
-def _colours_added(images: Tensor) -> Tensor:
-    red, green, blue = images.split(1, dim=1)
-    return red + green + blue
+def _grey_and_checker(images: Tensor) -> tuple[Tensor, Tensor]:
+    """Add up the colours, and how much each looks like a chequerboard at each pixel.
+
+    Sums and differences of bytes are exact in 16 bits. In those, one colour of a photograph fits a core's cache.
+    """
+    grey = images[:, 0].short()
+    checker = grey.diff(dim=1).diff(dim=2).abs_()
+    for colour in (1, 2):
+        plane = images[:, colour].short()
+        checker += plane.diff(dim=1).diff(dim=2).abs_()
+        grey += plane
+    return grey, checker
 
 
-def _texture(images: Tensor) -> Tensor:
+def _texture(grey: Tensor) -> Tensor:
     """Map how much of the local detail is of the finest kind. Warping resamples, which dulls it in set places."""
-    grey, step = _colours_added(images), max(1, min(images.shape[2:]) // _FINE_SIDE)
-    lines = (
-        F.pad(grey[:, :, ::step] / (3 * 255), (4, 4, 0, 0), "reflect"),
-        F.pad(grey[..., ::step] / (3 * 255), (0, 0, 4, 4), "reflect"),
+    step = max(1, min(grey.shape[1:]) // _FINE_SIDE)
+    across = _finest_share(F.pad(grey[:, ::step], (4, 4, 0, 0), "reflect"), dim=2)
+    down = _finest_share(F.pad(grey[..., ::step], (0, 0, 4, 4), "reflect"), dim=1)
+    return torch.stack([across, down, (across + down) / 2], dim=1) / 6 + 0.75
+
+
+def _finest_share(lines: Tensor, dim: int) -> Tensor:
+    """Return the log of the eighth differences over the second ones, each as a share of its range."""
+    second = lines.diff(n=2, dim=dim)
+    eighth = second.diff(n=4, dim=dim).float().diff(n=2, dim=dim)  # 16 bits hold six differences
+    second = second.narrow(dim, 3, eighth.shape[dim]).float()
+    fine, coarse = (
+        F.adaptive_avg_pool2d(each.abs_(), _TEXTURE_SIDE) / (3 * 255 * 2**order) + 5e-4
+        for each, order in ((eighth, 8), (second, 2))
     )
-    across, down = lines[0].diff(n=2, dim=3) / 4, lines[1].diff(n=2, dim=2) / 4
-    detail = [across.diff(n=6, dim=3) / 64, down.diff(n=6, dim=2) / 64, across[..., 3:-3], down[..., 3:-3, :]]
-    energy = torch.cat([F.adaptive_avg_pool2d(each.abs(), _TEXTURE_SIDE) for each in detail], dim=1)
-    energy.add_(5e-4).log_()
-    ratios = energy[:, :2] - energy[:, 2:]
-    return torch.cat([ratios, ratios.mean(1, keepdim=True)], dim=1) / 6 + 0.75
+    return (fine / coarse).log_()
 
 
-def _spot(images: Tensor) -> Tensor:
+def _spot(images: Tensor, checker: Tensor) -> Tensor:
     """Cut out the busiest few pixels, wherever they are: a pasted patch is busier than a lens allows."""
-    checker = _colours_added(images.diff(dim=2).diff(dim=3).abs_()).float()
-    roots = checker.rsqrt_().reciprocal_()  # on AMD processors, several times as fast as torch's `sqrt`
-    busy = F.pad(roots, (1, 1, 1, 1), mode="replicate")
+    busy = F.pad(checker, (1, 1, 1, 1), mode="replicate").float()
+    busy.rsqrt_().reciprocal_()  # on AMD processors, several times as fast as torch's `sqrt`
     for gap in (1, 2):  # sums over 4 x 4, far faster than pooling
-        busy = busy[:, :, gap:] + busy[:, :, :-gap]
+        busy = busy[:, gap:] + busy[:, :-gap]
         busy = busy[..., gap:] + busy[..., :-gap]
     each = torch.arange(len(images), device=images.device)
-    row = busy[:, 0].amax(2).argmax(1)
-    column = busy[each, 0, row].argmax(1)
+    row = busy.amax(2).argmax(1)
+    column = busy[each, row].argmax(1)
     span = torch.arange(SPOT, device=images.device) - 1
     rows = (row[:, None] + span).clamp(0, images.shape[2] - 1)
     columns = (column[:, None] + span).clamp(0, images.shape[3] - 1)
@@ -94,4 +106,5 @@ def _grain(images: Tensor) -> Tensor:
     fine = as_floats(resized(images, (_FINE_SIDE, _FINE_SIDE)).contiguous())
     detail = fine - _sums_of_nine(fine) / _sums_of_nine(torch.ones_like(fine[:1, :1]))
     tiles = _FINE_SIDE // SIDE
-    return detail.clamp_(-0.05, 0.05).reshape(-1, 3, tiles, SIDE, tiles, SIDE).mean((2, 4)) * 10 + 0.5
+    rows = detail.clamp_(-0.05, 0.05).unflatten(2, (tiles, SIDE)).mean(2)
+    return rows.unflatten(3, (tiles, SIDE)).mean(3) * 10 + 0.5

@@ -29,7 +29,7 @@ from sluice.store.objects import Store
 from sluice.store.partitions import PartitionReader
 
 # Part of the cache keys: raise it when a change to any of the measures changes its numbers.
-_VERSION = 5
+_VERSION = 6
 _GROUP_IMAGES = 256
 _GROUP_BYTES = 2**24
 
