@@ -12,6 +12,7 @@ from sluice.stages import promote as _promote
 from sluice.stages import sanitize as _sanitize
 from sluice.stages import wash as _wash
 from sluice.stages.run import Check, Run
+from sluice.stages.screening.candidates import Candidates
 from sluice.store.errors import LostRace
 from sluice.store.manifest import Manifest
 from sluice.tasks.cluster import spread
@@ -37,13 +38,13 @@ def check_ingest(run: Run, base: Manifest, batch: Batch) -> tuple[Check, ...]:
 def detect(run: Run, base: Manifest, batch: Batch) -> Detection:
     log(f"Screening against version {base.version}.")
     with spread(run.settings, gpu=True) as mapper:
-        return _detect.detect(run, base, batch, mapper=mapper)
+        return _detect.detect(Candidates(run, base, batch), mapper=mapper)
 
 
 @stage("wash", (65, 78))
 def wash(run: Run, base: Manifest, batch: Batch, detection: Detection) -> Washing:
     with spread(run.settings, gpu=True) as mapper:
-        washing = _wash.wash(run, base, batch, detection, mapper=mapper)
+        washing = _wash.wash(Candidates(run, base, batch), detection, mapper=mapper)
     log(f"Washed {sum(partition.rows for partition in washing.partitions):,} images.")
     return washing
 
@@ -51,7 +52,7 @@ def wash(run: Run, base: Manifest, batch: Batch, detection: Detection) -> Washin
 @stage("sanitize", (78, 84))
 def sanitize(run: Run, base: Manifest, batch: Batch, detection: Detection, washing: Washing) -> Screening:
     with device_slot(run.settings):
-        screening = _sanitize.sanitize(run, base, batch, detection, washing)
+        screening = _sanitize.sanitize(Candidates(run, base, batch), detection, washing)
     log(", ".join(f"{count:,} {action}" for action, count in screening.counts.items()))
     return screening
 

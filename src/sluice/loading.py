@@ -22,12 +22,11 @@ from sluice.store.errors import DamagedObject, MissingObject
 from sluice.store.local import LocalStore
 from sluice.store.manifest import Manifest
 from sluice.store.objects import Store
-from sluice.store.partitions import image_spans
+from sluice.store.partitions import READ_THREADS, image_spans
 from sluice.store.segments import read_members
 
 # One array, not Python objects: forked workers would copy those as they count references to them.
 _INDEX = np.dtype([("file", "i4"), ("start", "i8"), ("size", "i4"), ("digest", "V16")])
-_READ_THREADS = 2
 
 
 class _PartitionFile(NamedTuple):
@@ -65,7 +64,7 @@ class Images(torch.utils.data.Dataset[tuple[Any, int]]):
             self.targets += [self.class_to_idx[label] for label in members["label"].to_pylist()]
 
         for ref, (path, index) in zip(
-            wanted, ordered_map(lambda ref: _index_partition(store, ref), wanted, _READ_THREADS), strict=True
+            wanted, ordered_map(lambda ref: _index_partition(store, ref), wanted, READ_THREADS), strict=True
         ):
             index["file"] = len(self._files)
             self._files.append(_PartitionFile(ref.key, path))

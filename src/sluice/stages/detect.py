@@ -13,7 +13,6 @@ from sluice.defence.perturbation import gain_cutoff, reconstruction_cutoff, tamp
 from sluice.defence.records import Alarm, BatchTest, Detection, Detector
 from sluice.defence.statistics import calibrate_cutoff, is_above, percentiles, require_finite
 from sluice.progress import track
-from sluice.records import Batch
 from sluice.report.text import listed
 from sluice.stages.measure import measure_partition, two_at_a_time
 from sluice.stages.run import Mapper, Run
@@ -22,7 +21,6 @@ from sluice.stages.screening.candidates import Candidates
 from sluice.stages.screening.collisions import collision_distance, confirm_collisions
 from sluice.stages.screening.probe import try_washing
 from sluice.stages.screening.trigger_search import search_triggers
-from sluice.store.manifest import Manifest
 
 _MANY_PERTURBED = 0.05
 _MOSTLY_PERTURBED = 1 / 3
@@ -57,8 +55,8 @@ class Scores:
         return cls(**safetensors.torch.load(run.dataset.store.read(detection.scores)))
 
 
-def detect(run: Run, base: Manifest, batch: Batch, *, mapper: Mapper = two_at_a_time) -> Detection:
-    candidates, guard, dataset = Candidates(run, base, batch), base.guard, run.dataset
+def detect(candidates: Candidates, *, mapper: Mapper = two_at_a_time) -> Detection:
+    run, guard, dataset = candidates.run, candidates.base.guard, candidates.run.dataset
     gauge, calibration = candidates.gauge, candidates.calibration
     parts = (part for _, part in candidates.images.by_partition())
     with track("Embedding", len(candidates)) as advance:

@@ -12,15 +12,12 @@ from sluice.defence.posterior import REMOVE_ABOVE
 from sluice.defence.records import Action, Detection, Detector, Screening, Washing
 from sluice.defence.statistics import is_above, percentiles
 from sluice.progress import track
-from sluice.records import Batch
 from sluice.stages.detect import Scores
-from sluice.stages.run import Run
 from sluice.stages.screening.candidates import Candidates
 from sluice.stages.screening.copies import find_copies
 from sluice.stages.screening.findings import Finding, Findings, verdict_table
 from sluice.stages.screening.labels import judge_labels, label_alarm, source_notes
 from sluice.stages.selection import Selection
-from sluice.store.manifest import Manifest
 from sluice.store.partitions import read_rows
 from sluice.store.segments import write_segment
 from sluice.store.tables import table_bytes
@@ -33,8 +30,9 @@ _DRIFT_NOTE = (
 )
 
 
-def sanitize(run: Run, base: Manifest, batch: Batch, detection: Detection, washing: Washing) -> Screening:
-    candidates, scores, findings = Candidates(run, base, batch), Scores.read(run, detection), Findings()
+def sanitize(candidates: Candidates, detection: Detection, washing: Washing) -> Screening:
+    run, base, batch = candidates.run, candidates.base, candidates.batch
+    scores, findings = Scores.read(run, detection), Findings()
     images = _after_washing(candidates, washing, scores.wash)
     with track("Judging labels"):
         _record_attacks(candidates, scores, findings)

@@ -14,6 +14,7 @@ from sluice.stages.overlap import measuring
 from sluice.stages.report import publish
 from sluice.stages.run import Outcome, Run
 from sluice.stages.sanitize import sanitize
+from sluice.stages.screening.candidates import Candidates
 from sluice.stages.wash import wash
 from sluice.store.manifest import Manifest
 
@@ -22,11 +23,12 @@ def screen(run: Run, base: Manifest, batch: Batch, seconds: dict[str, float] | N
     """Detect, wash and sanitize, and note in `seconds` how long each took."""
     seconds = {} if seconds is None else seconds
     with _timed(seconds, "detect"):
-        detection = detect(run, base, batch)
+        candidates = Candidates(run, base, batch)
+        detection = detect(candidates)
     with _timed(seconds, "wash"):
-        washing = wash(run, base, batch, detection)
+        washing = wash(candidates, detection)
     with _timed(seconds, "sanitize"):
-        return sanitize(run, base, batch, detection, washing)
+        return sanitize(candidates, detection, washing)
 
 
 def scan(settings: Settings, source: Any) -> Outcome:

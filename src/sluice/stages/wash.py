@@ -7,22 +7,19 @@ import numpy as np
 from sluice.defence.records import Detection, Guard, Washing
 from sluice.defence.washing import Strength
 from sluice.progress import track
-from sluice.records import Batch, Partition
+from sluice.records import Partition
 from sluice.stages.detect import Scores
 from sluice.stages.measure import Gauge, two_at_a_time
 from sluice.stages.run import Mapper, Run
 from sluice.stages.screening.candidates import Candidates
 from sluice.stages.selection import Selection
-from sluice.store.manifest import Manifest
 from sluice.store.partitions import replace_images, write_partition
 
 
-def wash(
-    run: Run, base: Manifest, batch: Batch, detection: Detection, *, mapper: Mapper = two_at_a_time
-) -> Washing:
-    candidates = Candidates(run, base, batch)
+def wash(candidates: Candidates, detection: Detection, *, mapper: Mapper = two_at_a_time) -> Washing:
+    run, guard = candidates.run, candidates.base.guard
     chosen = candidates.images[Scores.read(run, detection).wash.nonzero()[:, 0]]
-    work = partial(_wash_partition, run, base.guard, candidates.calibration.levels.strength)
+    work = partial(_wash_partition, run, guard, candidates.calibration.levels.strength)
     partitions = []
     with track("Washing", len(chosen)) as advance:
         for partition in mapper(work, (part for _, part in chosen.by_partition())):

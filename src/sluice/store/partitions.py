@@ -33,6 +33,8 @@ PARTITION_SCHEMA = pa.schema(
 ROW_COLUMNS = [name for name in PARTITION_SCHEMA.names if name != "image"]
 _ORIGINALS_SCHEMA = pa.schema([("sha256", pa.string()), ("original", pa.binary())])
 _ROW_GROUP_BYTES = 2**20
+# Each holds a whole partition while it checks the hash.
+READ_THREADS = 2
 
 
 class PartitionReader:
@@ -94,8 +96,8 @@ def read_rows(store: Store, partitions: Sequence[Partition]) -> pa.Table:
     places = pa.schema([("partition", pa.int32()), ("offset", pa.int32())])
     schema = pa.schema([*map(PARTITION_SCHEMA.field, ROW_COLUMNS), *places])
     tables = [pa.Table.from_batches([], schema)]
-    for index, partition in enumerate(partitions):
-        rows = read_table(store, partition.images, ROW_COLUMNS)
+    read = ordered_map(lambda each: read_table(store, each.images, ROW_COLUMNS), partitions, READ_THREADS)
+    for index, rows in enumerate(read):
         place = table_of([(index, offset) for offset in range(rows.num_rows)], places)
         tables.append(pa.Table.from_arrays([*rows.columns, *place.columns], schema=schema))
     return pa.concat_tables(tables)
