@@ -1,7 +1,6 @@
 """`sluice release`, `retract` and `trust`."""
 
 import re
-from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
@@ -11,19 +10,9 @@ from sluice.cli import options
 from sluice.cli.output import show_outcome
 from sluice.cli.versions import AuthorOption, ReasonOption, show_change
 from sluice.errors import InputError
+from sluice.gate.waivers import Waiver
 from sluice.settings import Settings, load_settings
 from sluice.store.dataset import Dataset
-
-
-class Waiver(StrEnum):
-    """The expectations that are a matter of judgement. The others guard the store's integrity."""
-
-    unreadable = "unreadable"
-    labels = "labels"
-    poisoned = "poisoned"
-    trigger = "trigger"
-    collision = "collision"
-    loss = "loss"
 
 
 def release(

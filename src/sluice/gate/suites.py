@@ -16,6 +16,7 @@ from great_expectations.expectations.expectation import Expectation
 
 from sluice.defence.records import Action, Alarm, Screening
 from sluice.defence.verdicts import VERDICT_SCHEMA
+from sluice.gate.waivers import Waiver
 from sluice.images.labels import resolve_labels
 from sluice.model.records import Evaluation, Loss
 from sluice.records import Batch
@@ -36,7 +37,10 @@ class Rule:
     expectations: Sequence[Expectation]
     passed: str
     failed: str
-    waivable: bool = False
+
+    @property
+    def waivable(self) -> bool:
+        return self.name in tuple(Waiver)
 
 
 @dataclass(frozen=True)
@@ -80,7 +84,6 @@ def ingested(batch: Batch, rows: pa.Table, classes: Sequence[str]) -> Suite:
                 [gxe.ExpectColumnMeanToBeBetween(column="readable", min_value=1 - MOST)],
                 unreadable,
                 f"More than half of the batch is unreadable: {unreadable}",
-                waivable=True,
             ),
             Rule(
                 "labels",
@@ -88,7 +91,6 @@ def ingested(batch: Batch, rows: pa.Table, classes: Sequence[str]) -> Suite:
                 f"{known:,} of {batch.rows - batch.rejected:,} images have a class of the dataset.",
                 "No image is labelled with a class of the dataset. Check the labels, or add the classes with "
                 "`sluice trust`.",
-                waivable=True,
             ),
         ],
     )
@@ -164,7 +166,6 @@ def findings(screening: Screening) -> Suite:
                     [gxe.ExpectColumnMaxToBeBetween(column=f"{kind}_alarms", max_value=0)],
                     f"No {kind} alarm stands.",
                     f"A {kind} alarm stands on {_concerned(found)}, so a person must look.",
-                    waivable=True,
                 )
                 for kind, found in standing.items()
             ),
@@ -179,7 +180,6 @@ def findings(screening: Screening) -> Suite:
                 [gxe.ExpectColumnValuesToBeBetween(column="poisoned_share", max_value=MOST)],
                 f"{estimate}.",
                 f"{estimate}: more than half.",
-                waivable=True,
             ),
         ],
     )
@@ -219,7 +219,6 @@ def holdout(evaluation: Evaluation) -> Suite:
                 [gxe.ExpectColumnValuesToBeInSet(column="shown", value_set=[0])],
                 "The holdout shows no loss, overall or in a class.",
                 f"The holdout shows a loss: {'; '.join(map(_describe, shown[:3]))}.",
-                waivable=True,
             ),
         ],
     )
