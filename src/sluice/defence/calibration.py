@@ -21,7 +21,7 @@ RECONSTRUCTION_FALSE_ALARMS = 0.002
 GAIN_FALSE_ALARMS = 0.002
 TAMPERING_FALSE_ALARMS = 0.003
 COLLISION_FALSE_ALARMS = 0.01  # of candidates: a collision must then be confirmed by washing
-SPECKLED = 0.03  # count as speckled, which is only ever one sign of two
+_SPECKLED = 0.03  # count as speckled, which is only ever one sign of two
 REWASH_FALSE_ALARMS = 0.0001
 
 
@@ -90,6 +90,10 @@ class Calibration:
     """What washing adds to the label's margin, for the images whose `speckles` follow."""
     speckles: Tensor
     nearness: Tensor
+
+    @property
+    def speckle_cutoff(self) -> Tensor:
+        return self.speckles.quantile(1 - _SPECKLED)
 
     def to_bytes(self) -> bytes:
         inspector, members = self.inspector, self.inspector.members

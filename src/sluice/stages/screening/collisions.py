@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sluice.defence.calibration import COLLISION_FALSE_ALARMS, SPECKLED, Calibration
+from sluice.defence.calibration import COLLISION_FALSE_ALARMS, Calibration
 from sluice.defence.collisions import nearest_targets
 from sluice.defence.copies import fingerprints
 from sluice.defence.statistics import calibrate_cutoff
@@ -47,7 +47,7 @@ def confirm_collisions(batch: Candidates, suspects: Tensor, target: Tensor) -> T
         )
         different = _look_different(gauge, gauge.fingerprints(images), gauge.fingerprints(targets))
         moved = different & (after > _MOVED_AWAY * before)
-        speckled = gauge.speckles(images) > batch.calibration.speckles.quantile(1 - SPECKLED)
+        speckled = gauge.speckles(images) > batch.calibration.speckle_cutoff
         company = target[positions].bincount(moved.float())[target[positions]] > 1
         collides[positions] = moved & (speckled | company)
     return collides

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from sluice.defence.calibration import SPECKLED
 from sluice.defence.perturbation import (
     gain_cutoff,
     label_margins,
@@ -65,7 +64,7 @@ def try_washing(batch: Candidates, scores: Tensor, also: Tensor) -> Probe:
 
     tried = torch.zeros_like(rejected).index_fill_(0, doubted[:_REJECTED_SAMPLE], True)
     speckles = without_shared_noise(batch.gauge.speckles(batch.images), calibration.speckles)
-    speckled = speckles > calibration.speckles.quantile(1 - SPECKLED)
+    speckled = speckles > calibration.speckle_cutoff
     probe_all(tried | also | ((speckled | (before < 0)) & ~rejected))
     signs = tampering(speckles, after - before, calibration).where(~gain.isnan() & ~rejected, torch.nan)
     # Washing brings the inspector round to a few wrong labels too. Rejected images get a second chance only
