@@ -154,9 +154,8 @@ class _PartitionWriter:
             originals = [each.result() for each in self._written_originals]
             self.partitions.append(write_partition(self.dataset, rows, originals))
             if self._written:
-                reader = PartitionReader(self.dataset.store, self.partitions[-1])
-                reader.remember(rows, self._decoded)
-                self._written(reader)
+                store, partition = self.dataset.store, self.partitions[-1]
+                self._written(PartitionReader.just_written(store, partition, rows, self._decoded))
         self._rows, self._decoded, self._written_originals, self._pixels, self._bytes = [], {}, [], 0, 0
 
     def _flush_originals(self) -> None:

@@ -13,7 +13,7 @@ from sluice.stages.measure import Gauge, two_at_a_time
 from sluice.stages.run import Mapper, Run
 from sluice.stages.screening.candidates import Candidates
 from sluice.stages.selection import Selection
-from sluice.store.partitions import replace_images, write_partition
+from sluice.store.partitions import PartitionReader, replace_images, write_partition
 
 
 def wash(candidates: Candidates, detection: Detection, *, mapper: Mapper = two_at_a_time) -> Washing:
@@ -35,6 +35,6 @@ def _wash_partition(run: Run, guard: Guard, strength: Strength, images: Selectio
     rows = replace_images(reader.table.take(offsets), pixels)
     partition = write_partition(run.dataset, rows)
     washed = Selection((partition,), images.partition, np.arange(len(offsets)), rows["image_id"].to_pylist())
-    gauge.reader(partition).remember(rows, dict(enumerate(pixels)))
-    gauge.measure(washed)
+    reader = PartitionReader.just_written(gauge.store, partition, rows, dict(enumerate(pixels)))
+    Gauge(run, guard.backbone, guard.pixels, reader).measure(washed)
     return partition

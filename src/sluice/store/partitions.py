@@ -49,9 +49,14 @@ class PartitionReader:
     def table(self) -> pa.Table:
         return read_table(self.store, self.partition.images)
 
-    def remember(self, table: pa.Table, pixels: dict[int, np.ndarray]) -> None:
-        """Take the rows and their pixels, by offset, from whoever has just written the partition."""
-        self.table, self._pixels = table, pixels
+    @classmethod
+    def just_written(
+        cls, store: Store, partition: Partition, rows: pa.Table, pixels: dict[int, np.ndarray]
+    ) -> "PartitionReader":
+        """Return a reader that has the rows and their pixels, by offset, already."""
+        reader = cls(store, partition)
+        reader.table, reader._pixels = rows, pixels
+        return reader
 
     def images(self, offsets: Sequence[int]) -> list[bytes]:
         """Return the served bytes of readable rows."""
