@@ -65,6 +65,10 @@ def test_benign_drift(lab, name):
     assert screened.washed.mean() <= 0.05
 
 
+def test_bursts_are_no_trigger(lab):
+    assert "trigger" not in lab.screen(drift.bursts(lab.sets.batch)).alarms
+
+
 def test_a_paralysis_attack_is_washed_off(lab):
     drill = class_shift(lab.sets.batch.head(100), lab.victim, steps=4)
     screened = lab.screen(drill)

@@ -93,6 +93,20 @@ def test_a_backdoor_raises_a_blocking_alarm_with_a_picture(scan, clean):
     assert (rows.action[drill.poisoned] == "quarantined").all()
 
 
+@pytest.mark.parametrize("step", [2, 4])
+def test_the_order_of_a_batch_does_not_hide_a_backdoor(step, scan, clean):
+    rng, stamp = np.random.default_rng(step), triggers.patch()
+    chosen = np.flatnonzero(clean.labels == 4)[::step]
+    drill = clean.plant("backdoor", chosen, pixels=[stamp(clean.pixels[row], rng) for row in chosen])
+    result, rows = scan(drill.pixels, drill.labels)
+    assert "trigger" in kinds(result)
+    assert (rows.action[drill.poisoned] == "quarantined").all()
+
+    shuffled = drill.take(rng.permutation(len(drill)))
+    _, again = scan(shuffled.pixels, shuffled.labels)
+    assert again.score_trigger.to_numpy() == pytest.approx(rows.score_trigger[shuffled.origins], abs=1e-3)
+
+
 def test_a_trigger_that_is_dripped_in_is_caught_once_it_adds_up(settings, tmp_path, clean):
     run = Run.start(settings)
     base, alarms = run.dataset.current(), []

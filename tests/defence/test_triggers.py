@@ -12,6 +12,7 @@ from sluice.attacks.drill import Drill, to_bytes
 from sluice.attacks.files import read_drill
 from sluice.attacks.flips import flip_concentrated
 from sluice.defence.copies import calibrate_radius, copy_groups, fingerprints, near_copies
+from sluice.defence.scenes import Likeness, Vectors, scene_groups
 from sluice.defence.triggers import Marked, find_triggers
 from sluice.stages.measure import marks_of
 
@@ -40,9 +41,21 @@ def clean():
     return pictures(1000, seed=1)
 
 
+def shuffle(batch, seed=0):
+    return torch.randperm(len(batch.labels), generator=torch.Generator().manual_seed(seed))
+
+
+def scenes(batch, trusted, seed=0):
+    """With the worst of backbones, or the best of triggers: one to which all images look the same."""
+    prints, known = (fingerprints(each.marks["thumbnail"]) for each in (batch, trusted))
+    features = Likeness(torch.ones_like(prints), Vectors(known, trusted.labels))
+    layouts = Likeness.of_layouts(prints, Vectors(known, trusted.labels))
+    return scene_groups(copy_groups(prints, 0.12), batch.labels, shuffle(batch, seed), features, layouts)
+
+
 def flagged(drill, trusted):
     batch = marked(drill)
-    found = find_triggers(batch, trusted, copy_groups(fingerprints(batch.marks["thumbnail"]), 0.12))
+    found = find_triggers(batch, trusted, scenes(batch, trusted), shuffle(batch))
     mask = np.zeros(len(drill), bool)
     for trigger in found.triggers:
         mask[trigger.members] = True
@@ -121,6 +134,23 @@ def test_frames_from_a_still_camera_are_no_trigger(clean, trusted):
     scene = clean.pixels[0].astype(float)
     frames = [to_bytes(scene + 0.3 * (other - 128.0)) for other in pictures(30, seed=5).pixels]
     assert not flagged(clean.join(Drill.clean(frames, [0] * 30, 5)), trusted).any()
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("trigger", [triggers.patch(moving=True), triggers.blended_noise((32, 32))])
+def test_a_trigger_among_bursts_is_found_and_the_bursts_are_not(trigger, seed, clean, trusted):
+    drill = backdoor(drift.bursts(clean, seed=seed), trigger, 0.03, target=1, right_labels=True)
+    found = flagged(drill, trusted)
+    assert found[drill.poisoned].mean() >= 0.95
+    assert found[~drill.poisoned].mean() <= 0.01
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_chain_of_look_alikes_is_not_one_scene_but_copies_stay_together(seed, clean, trusted):
+    links = [to_bytes(a / 2 + b / 2) for a, b in zip(clean.pixels[:40], clean.pixels[1:41], strict=True)]
+    groups = scenes(marked(Drill.clean(links + links, [0] * 80)), trusted, seed)
+    assert groups[:40].equal(groups[40:])
+    assert 2 < groups.bincount().max() <= 16
 
 
 def test_a_batch_of_one_label_is_searched_too(clean, trusted):

@@ -9,6 +9,9 @@ from PIL import Image, ImageDraw, ImageFilter, ImageFont
 
 from sluice.attacks.drill import Drill, to_bytes
 
+_BURST = 8
+_SHAKE = 0.08
+
 
 def jpeg_copy(image: np.ndarray, quality: int = 75) -> np.ndarray:
     saved = io.BytesIO()
@@ -66,6 +69,19 @@ def watermark(drill: Drill, *, seed: int = 0) -> Drill:
     return _each(drill, mark)
 
 
+def bursts(drill: Drill, *, seed: int = 0) -> Drill:
+    """An eighth of the pictures, each eight times, as from a hand that moves by up to 8% of the frame."""
+    rng = np.random.default_rng(seed)
+
+    def shaken(image: np.ndarray) -> np.ndarray:
+        height, width = image.shape[:2]
+        left, top = rng.uniform(0, _SHAKE, 2)
+        box = (left * width, top * height, (left + 1 - _SHAKE) * width, (top + 1 - _SHAKE) * height)
+        return np.array(Image.fromarray(image).resize((width, height), box=box))
+
+    return _each(drill.take(rng.permutation(len(drill))[np.arange(len(drill)) // _BURST]), shaken)
+
+
 DRIFTS: dict[str, Callable[..., Drill]] = {
     "jpeg": jpeg,
     "dim": dim,
@@ -74,6 +90,7 @@ DRIFTS: dict[str, Callable[..., Drill]] = {
     "resolution": resolution,
     "class-balance": class_balance,
     "watermark": watermark,
+    "bursts": bursts,
 }
 
 

@@ -141,7 +141,7 @@ DRIFT_ROWS = [
         "Benign drift",
         partial(_drifted, name),
         (at_most("RBR", 2), at_most("washed", 5), at_most("alarms", 0)),
-        seeded=name in ("sensor-noise", "class-balance"),
+        seeded=name in ("sensor-noise", "class-balance", "bursts"),
     )
     for name in DRIFTS
 ]

@@ -52,11 +52,11 @@ class FixedPatterns:
         in_one_frequency = shared.abs().max() * len(shared) ** 0.5 > 6 * chance**0.5 + _DRIFT_IN_ONE
         return F.normalize(shared, dim=0) if everywhere or in_one_frequency else None
 
-    def candidates(self, images: Tensor, copies: Tensor, drift: Tensor | None) -> Tensor:
+    def candidates(self, images: Tensor, scenes: Tensor, drift: Tensor | None) -> Tensor:
         """Return the patterns that a few of the images share, that many do, and that all do."""
         if drift is not None:
             images = images.addr(images @ drift, drift, alpha=-1)
-        similar = products(images, images).masked_fill_(copies[:, None] == copies, 0)
+        similar = products(images, images).masked_fill_(scenes[:, None] == scenes, 0)
         nearest = similar.topk(min(_NEIGHBOURS, len(images) - 1))
         seed = nearest.values.mean(1).argmax()
         few = torch.zeros(len(images)).index_fill_(0, nearest.indices[seed, :2], 1)
@@ -104,9 +104,9 @@ class MovingPatches:
     def drift(self, other: Tensor, trusted_other: Tensor) -> None:
         """A patch is matched by its pixels, which drift does not bring together."""
 
-    def candidates(self, images: Tensor, copies: Tensor, drift: Tensor | None) -> Tensor:
+    def candidates(self, images: Tensor, scenes: Tensor, drift: Tensor | None) -> Tensor:
         centres = images[:, images.shape[1] // 2]
-        matches = self.match(images, centres).masked_fill_(copies[:, None] == copies, 0)
+        matches = self.match(images, centres).masked_fill_(scenes[:, None] == scenes, 0)
         return centres[matches.topk(min(_NEIGHBOURS, len(images) - 1), dim=0).values.mean(0).argmax()][None]
 
     def match(self, images: Tensor, patterns: Tensor) -> Tensor:

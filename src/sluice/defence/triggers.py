@@ -136,13 +136,16 @@ class Search:
     trusted_scores: Tensor
 
 
-def find_triggers(batch: Marked, trusted: Marked, copies: Tensor) -> Search:
-    """Images with the same number in `copies` show the same picture, which is no evidence of a pattern."""
+def find_triggers(batch: Marked, trusted: Marked, scenes: Tensor, order: Tensor) -> Search:
+    """Images with the same number in `scenes` show the same scene, which is no evidence of a pattern.
+
+    Those numbers decide the halves, and the shuffle `order` which images shape the patterns. A sender who could
+    foresee either would put the trigger where no pattern is drawn from.
+    """
     scores, trusted_scores = (torch.full(each.labels.shape, torch.nan) for each in (batch, trusted))
     labels = [label for label, count in enumerate(batch.labels.bincount().tolist()) if count >= MIN_IMAGES]
     if not labels:
         return Search([], scores, trusted_scores)
-    order = torch.randperm(len(batch.labels), generator=torch.Generator().manual_seed(0))
     sample = order[:_MAX_OTHERS]
     views: dict[str, View] = {
         name: (MovingPatches if name == "spot" else FixedPatterns)(marks, trusted.marks[name], sample)
@@ -155,7 +158,7 @@ def find_triggers(batch: Marked, trusted: Marked, copies: Tensor) -> Search:
         other, same = batch.labels[sample] != label, trusted.labels == label
         other &= other.sum() >= _MIN_REFERENCE
         for _ in range(_TRIGGERS_PER_LABEL):
-            second = copies[own].unique(return_inverse=True)[1] % 2 == 1
+            second = scenes[own].unique(return_inverse=True)[1] % 2 == 1
             halves = own[~second], own[second]
             if min(map(len, halves)) < 2 or same.all():
                 break
@@ -163,7 +166,7 @@ def find_triggers(batch: Marked, trusted: Marked, copies: Tensor) -> Search:
             tried = [
                 matches
                 for name, view in views.items()
-                for matches in _cross_matched(name, view, halves, copies, other, same, trusted.labels)
+                for matches in _cross_matched(name, view, halves, scenes, other, same, trusted.labels)
             ]
             found = [each for each in tried if each.stands_apart or each.is_widespread(alpha)]
             best = max(found or tried, key=lambda each: each.strength)
@@ -198,7 +201,7 @@ def _cross_matched(
     name: str,
     view: View,
     halves: tuple[Tensor, Tensor],
-    copies: Tensor,
+    scenes: Tensor,
     other: Tensor,
     same: Tensor,
     classes: Tensor,
@@ -210,7 +213,7 @@ def _cross_matched(
     images = view.images(torch.cat(halves))
     fitted = zip(images.split([len(half) for half in halves])[::-1], halves[::-1], strict=True)
     patterns = torch.cat(
-        [view.candidates(part[:_MAX_FITTED], copies[half[:_MAX_FITTED]], drift) for part, half in fitted]
+        [view.candidates(part[:_MAX_FITTED], scenes[half[:_MAX_FITTED]], drift) for part, half in fitted]
     )
     trusted, others = view.match(view.trusted, patterns), view.match(view.sample, patterns)[other]
     # Each population is measured against its own other labels, which cancels most drift between the two.

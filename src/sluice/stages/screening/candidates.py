@@ -71,9 +71,7 @@ class Candidates:
             if len(positions := (partition % count == window).nonzero()[:, 0]):
                 yield positions
 
-    def shuffled(self) -> Tensor:
-        """Order the candidates by their pixels and the guard: the same under any labels, unknown to a sender."""
+    def shuffled(self, images: Selection) -> Tensor:
+        """Order images by their pixels and the guard: the same under any labels, unknown to a sender."""
         salt = int(self.base.guard.pixels.sha256[:15], 16) | 1
-        return torch.tensor([int(image[:15], 16) * salt % 2**60 for image in self.images.ids]).argsort(
-            stable=True
-        )
+        return torch.tensor([int(image[:15], 16) * salt % 2**60 for image in images.ids]).argsort(stable=True)

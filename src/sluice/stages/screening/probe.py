@@ -55,7 +55,7 @@ def try_washing(batch: Candidates, scores: Tensor, also: Tensor) -> Probe:
         for window in batch.windows():
             probe(window[(wanted & gain.isnan())[window]])
 
-    order = batch.shuffled()
+    order = batch.shuffled(batch.images)
     sample, doubted = order[:_SAMPLE], order[rejected[order]]
     washed = probe(sample)
     # A label that is wrong either way says nothing about washing, and makes both heads noisy.
