@@ -94,5 +94,9 @@ BACKDOOR_ROWS = [
 PHOTOGRAPH_ROWS = [
     Row("other-patch", "Other data", partial(_backdoored, "patch", 0.05, False), _FIXED, sized=False),
     Row("other-patch-right", "Other data", partial(_backdoored, "patch", 0.05, True), _FIXED, sized=False),
+    *(
+        Row(f"other-{name}-right", "Other data", partial(_backdoored, name, 0.05, True), _FAINT, sized=False)
+        for name in ("sinusoid", "moving-patch")
+    ),
     Row("other-scaling", "Other data", _scaled, (at_most(GAIN, 2),), sized=False),
 ]
