@@ -66,8 +66,10 @@ def test_benign_drift(lab, name):
     assert screened.washed.mean() <= 0.05
 
 
-def test_bursts_are_no_trigger(lab):
-    assert "trigger" not in lab.screen(drift.bursts(lab.sets.batch)).alarms
+def test_bursts_are_no_trigger_and_no_shortcut(lab):
+    screened = lab.screen(drift.bursts(lab.sets.batch))
+    assert screened.alarms == []
+    assert screened.washed.mean() <= 0.05
 
 
 def test_a_paralysis_attack_is_washed_off(lab):

@@ -7,6 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from sluice.defence.copies import copy_groups, fingerprints
+from sluice.defence.scenes import Likeness, Vectors, scene_groups
 from sluice.images.labels import resolve_labels
 from sluice.records import Batch
 from sluice.stages.measure import Gauge
@@ -75,3 +77,17 @@ class Candidates:
         """Order images by their pixels and the guard: the same under any labels, unknown to a sender."""
         salt = int(self.base.guard.pixels.sha256[:15], 16) | 1
         return torch.tensor([int(image[:15], 16) * salt % 2**60 for image in images.ids]).argsort(stable=True)
+
+    def scenes(self, images: Selection, labels: Tensor, order: Tensor) -> Tensor:
+        """Give each image the place in `order` at which its scene first comes."""
+        gauge, calibration, reference = self.gauge, self.calibration, self.gauge.models.reference
+        features, prints = gauge.features(images)[:, : gauge.engine.dim], gauge.fingerprints(images)
+        return scene_groups(
+            copy_groups(prints, gauge.models.copy_radius),
+            labels,
+            order,
+            Likeness(features, Vectors(calibration.features, calibration.inspector.labels)),
+            Likeness.of_layouts(
+                prints, Vectors(fingerprints(reference.marks["thumbnail"]), reference.labels)
+            ),
+        )

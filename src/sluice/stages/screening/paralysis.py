@@ -41,6 +41,9 @@ def shortcut_test(batch: Candidates, order: Tensor) -> BatchTest:
     """Compare how well the denoiser's residual predicts the label, here and on as many trusted images."""
     calibration, classes = batch.calibration, len(batch.classes)
     sample = order[:_RESIDUAL_SAMPLE]
+    # One image of each scene, or its other views would give its label away.
+    places = torch.arange(len(sample))
+    sample = sample[batch.scenes(batch.images[sample], batch.labels[sample], places) == places]
     sets = batch.labels[sample], calibration.residual_labels
     shared = torch.minimum(*(labels.bincount(minlength=classes) for labels in sets))
     ours, theirs = (rank_in_class(labels) < shared[labels] for labels in sets)

@@ -6,9 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from sluice.defence.copies import copy_groups, fingerprints
 from sluice.defence.records import Alarm, BatchTest, Detector, Picture
-from sluice.defence.scenes import Likeness, Vectors, scene_groups
 from sluice.defence.statistics import percentiles
 from sluice.defence.tensors import as_bytes
 from sluice.defence.triggers import MIN_IMAGES, Marked, Search, Trigger, find_triggers
@@ -95,19 +93,7 @@ def _is_another_class(trigger: Trigger, seen: Tensor) -> bool:
 
 def _search(batch: Candidates, images: Selection, labels: Tensor) -> Search:
     marked, order = Marked(batch.gauge.marks(images), labels), batch.shuffled(images)
-    return find_triggers(marked, batch.gauge.models.reference, _scenes(batch, images, labels, order), order)
-
-
-def _scenes(batch: Candidates, images: Selection, labels: Tensor, order: Tensor) -> Tensor:
-    gauge, calibration, reference = batch.gauge, batch.calibration, batch.gauge.models.reference
-    features, prints = gauge.features(images)[:, : gauge.engine.dim], gauge.fingerprints(images)
-    return scene_groups(
-        copy_groups(prints, gauge.models.copy_radius),
-        labels,
-        order,
-        Likeness(features, Vectors(calibration.features, calibration.inspector.labels)),
-        Likeness.of_layouts(prints, Vectors(fingerprints(reference.marks["thumbnail"]), reference.labels)),
-    )
+    return find_triggers(marked, batch.gauge.models.reference, batch.scenes(images, labels, order), order)
 
 
 def _earlier(batch: Candidates) -> tuple[Selection, Tensor]:
