@@ -32,7 +32,7 @@ def test_a_large_set_starts_with_the_sources_and_repeats_no_image(data, tmp_path
 
 
 def test_photographs_have_twelve_megapixels_and_a_cameras_file_size(data, tmp_path):
-    (file,) = write_photographs(tmp_path, read_sources(data / "batch"), 1).glob("*/*.jpg")
+    (file,) = write_photographs(tmp_path, read_sources(data / "batch"), 1, (4000, 3000)).glob("*/*.jpg")
     with Image.open(file) as image:
         assert image.size == (4000, 3000) and file.stat().st_size > 1_000_000
 

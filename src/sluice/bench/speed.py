@@ -13,7 +13,7 @@ from sluice.bench.speed_rows import ROWS
 from sluice.errors import InputError, SluiceError
 from sluice.records import Record
 
-_NEED_CLEANLAB = {"init", "scan", "photos"}
+_NEED_CLEANLAB = {"init", "scan", "small", "web", "photos"}
 
 
 class RowResult(Record):

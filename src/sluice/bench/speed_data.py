@@ -15,8 +15,6 @@ from PIL import Image
 from sluice.images.sources import read_images
 from sluice.progress import track
 
-PHOTO_SIZE = (4000, 3000)
-
 _SCHEMA = pa.schema(
     [("image", pa.struct([("bytes", pa.binary()), ("path", pa.string())])), ("label", pa.string())]
 )
@@ -69,9 +67,9 @@ def write_set(path: Path, sources: Sequence[Source], rows: range, *, relabel: fl
     return path
 
 
-def write_photographs(folder: Path, sources: Sequence[Source], count: int) -> Path:
-    """Enlarge sources to 12 megapixels, with a sensor's grain so that the JPEGs weigh what a camera's do."""
-    width, height = PHOTO_SIZE
+def write_photographs(folder: Path, sources: Sequence[Source], count: int, size: tuple[int, int]) -> Path:
+    """Enlarge sources to `size`, with a sensor's grain so that the JPEGs weigh what a camera's do."""
+    width, height = size
     values = width * height * 3
     grain = np.random.default_rng(2).integers(0, _GRAIN + 1, 2 * values // 3, np.uint8).repeat(3)
     classes = {label: number for number, label in enumerate(sorted({source.label for source in sources}))}
@@ -83,7 +81,7 @@ def write_photographs(folder: Path, sources: Sequence[Source], count: int) -> Pa
             lambda v: v * (1 - _GRAIN / 255)
         )
         offset = 3 * int(np.random.default_rng([number, len(sources)]).integers(width * height))
-        pixels = np.asarray(image.resize(PHOTO_SIZE, Image.Resampling.BILINEAR))
+        pixels = np.asarray(image.resize(size, Image.Resampling.BILINEAR))
         pixels = pixels + grain[offset : offset + values].reshape(pixels.shape)
         # Classes go by number, because a label need not be a safe name for a folder.
         path = folder / f"class-{classes[label]}" / f"{number}.jpg"

@@ -8,7 +8,8 @@ from pathlib import Path
 from statistics import median
 from subprocess import Popen
 
-from sluice.bench.speed_data import write_photographs, write_set
+from sluice.bench.speed_data import write_set
+from sluice.bench.speed_photo_rows import photos, web
 from sluice.bench.speed_process import SLUICE, background
 from sluice.bench.speed_rig import Figure, Process, Rig, at_least, at_most, embedded_images
 from sluice.bench.speed_use_rows import imports, load, use
@@ -36,30 +37,18 @@ def scan(rig: Rig) -> list[Figure]:
     ]
 
 
-def photos(rig: Rig) -> list[Figure]:
-    folder, count = rig.work / "photos", rig.count(2000)
-    trusted = write_photographs(folder / "trusted", rig.sources("trusted"), 2 * rig.count(200))
-    batch = write_photographs(folder / "batch", rig.sources("batch"), count)
-    what = f"{count:,} photographs"
-    rig.sluice("init, photographs", folder / "store", "init", trusted)
-    ours = rig.sluice(f"scan, {what}", folder / "store", "scan", _cached(batch))
-    plain, tuned = (rig.script(what, _cached(batch), tuned=t) for t in (False, True))
-    megabytes = sum(file.stat().st_size for file in batch.rglob("*.jpg")) / count / 1e6
-    shutil.rmtree(folder)
+def small(rig: Rig) -> list[Figure]:
+    count = rig.count(1000)
+    what, batch = f"{count:,} images", rig.set("batch", count)
+    scanned, ran = rig.cold_scan(count)[0], rig.sluice(f"run, {what}", rig.new_store("ran"), "run", batch)
+    plain, tuned = (rig.script(what, batch, tuned=t) for t in (False, True))
     return [
-        at_least(
-            f"`scan` of {what} of 12 megapixels, against the plain script", plain.seconds / ours.seconds, 4
+        at_least(f"`scan` of {what}, against the plain script", plain.seconds / scanned.seconds, 4),
+        at_least("The same, against the tuned script", tuned.seconds / scanned.seconds, 2),
+        Figure(
+            measure="`run` of them, against the plain script", value=plain.seconds / ran.seconds, unit="x"
         ),
-        Figure(measure="The same, against the tuned script", value=tuned.seconds / ours.seconds, unit="x"),
-        Figure(measure="A photograph's mean size", value=megabytes, unit="MB"),
     ]
-
-
-def _cached(folder: Path) -> Path:
-    """Read the files through, or whoever ran first would fetch them from the disk for the others."""
-    for file in folder.rglob("*.jpg"):
-        file.read_bytes()
-    return folder
 
 
 def serve(rig: Rig) -> list[Figure]:
@@ -188,7 +177,20 @@ def _promote_scan(rig: Rig, store: Path) -> None:
     promote(run, base, outcome.batch, outcome.screening, model)
 
 
-ROWS: dict[str, Callable[[Rig], list[Figure]]] = {
-    row.__name__.replace("_", "-"): row
-    for row in (init, scan, rescan, rpia, imports, use, load, serve, photos, tenfold, tenfold_large, growth)
-}
+_ROWS = (
+    init,
+    scan,
+    small,
+    rescan,
+    rpia,
+    imports,
+    use,
+    load,
+    serve,
+    web,
+    photos,
+    tenfold,
+    tenfold_large,
+    growth,
+)
+ROWS: dict[str, Callable[[Rig], list[Figure]]] = {row.__name__.replace("_", "-"): row for row in _ROWS}
