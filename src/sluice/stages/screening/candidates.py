@@ -80,6 +80,8 @@ class Candidates:
 
     def scenes(self, images: Selection, labels: Tensor, order: Tensor) -> Tensor:
         """Give each image the place in `order` at which its scene first comes."""
+        if not len(images):
+            return order
         gauge, calibration, reference = self.gauge, self.calibration, self.gauge.models.reference
         features, prints = gauge.features(images)[:, : gauge.engine.dim], gauge.fingerprints(images)
         return scene_groups(
