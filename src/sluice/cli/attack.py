@@ -81,7 +81,7 @@ def attack(
     scaling.
 
     **Benign controls:** drift-jpeg, drift-dim, drift-blur, drift-sensor-noise, drift-resolution,
-    drift-class-balance, drift-watermark.
+    drift-class-balance, drift-watermark, drift-bursts.
     """
     settings = load_settings(store=against, seed=seed, label_column=label_column, image_column=image_column)
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
