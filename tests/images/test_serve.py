@@ -257,11 +257,20 @@ def test_every_exif_example_stands_upright():
     assert all(distance(pixels, first) < 3 for pixels in others)
 
 
-@pytest.mark.parametrize("size", [(4000, 3000), (4032, 3024), (3000, 2000), (4003, 2999)])
+@pytest.mark.parametrize(
+    ("size", "fitted"),
+    [
+        ((4000, 3000), (500, 375)),
+        ((4032, 3024), (504, 378)),
+        ((4003, 2999), (501, 375)),
+        ((4097, 3000), (512, 375)),
+        ((3000, 2000), (512, 341)),
+    ],
+)
 @pytest.mark.parametrize("mode", ["RGB", "L", "CMYK"])
-def test_a_photograph_is_served_at_the_working_size_as_a_full_decode_would_give_it(size, mode):
+def test_a_photograph_is_served_near_the_working_size_as_a_full_decode_would_give_it(size, fitted, mode):
     data = saved(picture(size=(200, 150)).resize(size).convert(mode), "JPEG", comment=b"a private note")
     result = served(data)
     whole = Image.open(io.BytesIO(data)).convert("RGB")
-    assert distance(result.pixels, whole.resize((512, round(512 * size[1] / size[0])))) < 2
+    assert distance(result.pixels, whole.resize(fitted)) < 2
     assert b"private" not in result.data

@@ -106,7 +106,7 @@ def _serve(image: ImageFile.ImageFile, data: bytes, working_size: int) -> Served
         return Served(data, pixels_of(image))
 
     flat = colour.flatten(image)
-    if shrink:
+    if max(flat.size) > working_size:
         flat = resized(flat, size if is_jpeg else fitted(flat.size, working_size), box)
     flat = colour.to_srgb(flat, image.info.get("icc_profile"))
     if turn in _UPRIGHT:
