@@ -8,6 +8,7 @@ from sluice.attacks import drift, triggers
 from sluice.attacks.backdoors import backdoor
 from sluice.attacks.files import read_drill
 from sluice.attacks.flips import flip_concentrated, flip_paired, flip_random
+from sluice.attacks.noise import gaussian_noise
 from sluice.attacks.paralysis import class_shift
 from sluice.attacks.targeted import collide
 from sluice.bench.data import load_sets, scaled_down
@@ -80,6 +81,11 @@ def test_a_paralysis_attack_is_washed_off(lab):
         lab.accuracy(lab.train(screened.survivors, alone=True))
         > lab.accuracy(lab.train(drill, alone=True)) + 30
     )
+
+
+def test_a_large_batch_that_trains_badly_gets_the_paralysis_test(lab):
+    tests = lab.screen(gaussian_noise(lab.sets.batch.head(450))).screening.tests
+    assert {test.name: test.result for test in tests}["paralysis"] == "alarm"
 
 
 def test_a_collision_with_a_holdout_image_blocks(lab):

@@ -57,6 +57,15 @@ def test_a_clean_batch_passes_without_an_alarm(scan, clean):
     assert result.counts["kept"] >= 490
 
 
+def test_a_sample_is_washed_only_if_the_batch_is_small_or_trains_badly(scan, clean):
+    def tried(drill):
+        return scan(drill.pixels, drill.labels)[1].score_washing_gain.notna().sum()
+
+    assert tried(clean.head(400)) == 400
+    assert tried(flip_random(clean, 0.4)) >= 400
+    assert tried(clean) < 100
+
+
 def test_wrong_labels_go_with_a_reason_a_suggestion_and_their_source(scan, clean):
     drill = flip_random(clean, 0.2)
     vendors = ["=bad" if wrong or row % 10 == 0 else "good" for row, wrong in enumerate(drill.poisoned)]

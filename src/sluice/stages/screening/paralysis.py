@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from sluice.defence.inspector import rank_in_class
-from sluice.defence.paralysis import MIN_IMAGES, shortcut_accuracy, washing_gain
+from sluice.defence.paralysis import MIN_IMAGES, accuracy_beside_trusted, shortcut_accuracy, washing_gain
 from sluice.defence.records import BatchTest
 from sluice.stages.screening.candidates import Candidates
 
@@ -14,6 +14,23 @@ _RESIDUAL_SAMPLE = 1000
 _SIGMAS = 3.3
 _SMALLEST_GAIN = 0.03  # washing can win a little on honest sensor noise
 _SMALLEST_SHORTCUT = 0.2  # of the way from what clean images give to certainty
+
+
+def pass_unwashed(batch: Candidates, sample: Tensor) -> BatchTest | None:
+    """Pass the paralysis test if the sample trains so well as it is that washing has nothing to win back."""
+    calibration, labels = batch.calibration, batch.labels[sample]
+    if _not_applicable("paralysis", labels):
+        return None
+    raw = batch.gauge.features(batch.images[sample])[:, : batch.gauge.engine.dim]
+    ours, theirs = accuracy_beside_trusted(raw, labels, calibration.features, calibration.inspector.labels)
+    if theirs - ours > _alarming_gain(batch, len(sample)) / 2:
+        return None
+    return BatchTest(
+        name="paralysis",
+        result="passed",
+        detail=f"A head trained on a sample of the images gets {ours:.1%} of trusted images right, "
+        f"against {theirs:.1%} for one trained on as many trusted images.",
+    )
 
 
 def paralysis_test(batch: Candidates, sample: Tensor, washed: Tensor, usable: Tensor) -> BatchTest:
@@ -27,14 +44,17 @@ def paralysis_test(batch: Candidates, sample: Tensor, washed: Tensor, usable: Te
     before, after, error = washing_gain(
         raw[:, :dim], washed[:, :dim], labels, calibration.features, calibration.inspector.labels
     )
-    chance = max(error, calibration.levels.paralysis_spread / math.sqrt(len(sample)))
     gain = after - before + min(0, calibration.levels.washing_cost)  # beyond what clean images gain
     return BatchTest(
         name="paralysis",
-        result="alarm" if gain > max(_SMALLEST_GAIN, _SIGMAS * chance) else "passed",
+        result="alarm" if gain > max(_alarming_gain(batch, len(sample)), _SIGMAS * error) else "passed",
         detail=f"A head trained on {len(sample):,} of the images gets {before:.1%} of trusted images right, "
         f"and {after:.1%} if they are washed first.",
     )
+
+
+def _alarming_gain(batch: Candidates, images: int) -> float:
+    return max(_SMALLEST_GAIN, _SIGMAS * batch.calibration.levels.paralysis_spread / math.sqrt(images))
 
 
 def shortcut_test(batch: Candidates, order: Tensor) -> BatchTest:

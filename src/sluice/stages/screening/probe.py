@@ -16,7 +16,7 @@ from sluice.defence.posterior import label_posterior
 from sluice.defence.records import BatchTest
 from sluice.defence.statistics import is_above
 from sluice.stages.screening.candidates import Candidates
-from sluice.stages.screening.paralysis import paralysis_test, shortcut_test
+from sluice.stages.screening.paralysis import paralysis_test, pass_unwashed, shortcut_test
 
 _SAMPLE = 400
 _REJECTED_SAMPLE = 200
@@ -57,10 +57,15 @@ def try_washing(batch: Candidates, scores: Tensor, also: Tensor) -> Probe:
 
     order = batch.shuffled(batch.images)
     sample, doubted = order[:_SAMPLE], order[rejected[order]]
-    washed = probe(sample)
-    # A label that is wrong either way says nothing about washing, and makes both heads noisy.
-    usable = ~(rejected[sample] & (after[sample] < 0)) | (rejected.float().mean() > 0.5)
-    tests = paralysis_test(batch, sample, washed, usable), shortcut_test(batch, order)
+    shortcut = shortcut_test(batch, order)
+    # A small batch is cheap to wash, and all its images then get the tests that need that.
+    paralysis = pass_unwashed(batch, sample) if len(batch) > _SAMPLE and shortcut.result != "alarm" else None
+    if paralysis is None:
+        washed = probe(sample)
+        # A label that is wrong either way says nothing about washing, and makes both heads noisy.
+        usable = ~(rejected[sample] & (after[sample] < 0)) | (rejected.float().mean() > 0.5)
+        paralysis = paralysis_test(batch, sample, washed, usable)
+    tests = paralysis, shortcut
 
     tried = torch.zeros_like(rejected).index_fill_(0, doubted[:_REJECTED_SAMPLE], True)
     speckles = without_shared_noise(batch.gauge.speckles(batch.images), calibration.speckles)
