@@ -36,6 +36,14 @@ def test_the_key_follows_precision_size_and_weights_and_nothing_is_loaded_for_it
     assert key(resnet_ref) == keys[0]
 
 
+def test_a_prepared_engine_loads_nothing_more(resnet, resnet_ref, sample):
+    networks = [resnet]
+    engine = TorchEngine(resnet_ref, networks.pop, CPU, torch.float32)
+    engine.prepare()
+    assert not networks
+    assert engine.embed(sample[0][:1]).shape == (1, 512)
+
+
 def test_non_finite_features_are_an_error(resnet, resnet_ref, sample):
     broken = copy.deepcopy(resnet)
     broken.model.layer4[1].bn2.bias[0] = torch.inf

@@ -36,7 +36,7 @@ class Denoiser(nn.Module):
         with torch.autocast(images.device.type, dtype, enabled=dtype != torch.float32):
             hidden = self.encode(inputs.contiguous(memory_format=torch.channels_last))
             for block in self.blocks:
-                hidden = hidden + block(F.relu(hidden))
+                hidden = block(F.relu(hidden)).add_(hidden)
             noise = self.decode(hidden)
         return images - level * F.pixel_shuffle(noise.float(), 2)[..., :height, :width]
 

@@ -17,17 +17,23 @@ T = TypeVar("T")
 CROP = 32
 _PIXELS_AT_ONCE = 1 << 16  # keeps a denoiser's activations within a CPU's cache
 _PIXELS_AT_ONCE_ON_GPU = 1 << 23
-_PIXELS_IN_ALL_LANES = 1 << 22  # bounds memory, whatever the cores and the working size
+_STACKS_IN_ALL_LANES = 64  # bounds memory, whatever the cores and the working size
 
 
 def map_stacks(
-    work: Callable[[Tensor], T], images: Sequence[np.ndarray], device: torch.device
+    work: Callable[[Tensor], T],
+    images: Sequence[np.ndarray],
+    device: torch.device,
+    pixels: int = _PIXELS_AT_ONCE,
 ) -> Iterator[tuple[list[int], T]]:
-    """Call `work` on (N, 3, H, W) byte stacks of one shape each, and yield their positions with its results."""
+    """Call `work` on (N, 3, H, W) byte stacks of one shape each, and yield their positions with its results.
+
+    On a CPU a stack holds up to `pixels`, or one image.
+    """
     by_shape = defaultdict(list)
     for position, image in enumerate(images):
         by_shape[image.shape[:2]].append(position)
-    budget = _PIXELS_AT_ONCE if device.type == "cpu" else _PIXELS_AT_ONCE_ON_GPU
+    budget = pixels if device.type == "cpu" else _PIXELS_AT_ONCE_ON_GPU
     pieces = []
     for (height, width), positions in by_shape.items():
         step = max(1, budget // (height * width))
@@ -37,7 +43,7 @@ def map_stacks(
         return work(upload([images[i] for i in positions], device))
 
     largest = max([budget, *(height * width for height, width in by_shape)])
-    at_once = _PIXELS_IN_ALL_LANES // largest if device.type == "cpu" else 1
+    at_once = _STACKS_IN_ALL_LANES * budget // largest if device.type == "cpu" else 1
     return zip(pieces, in_lanes(of_piece, pieces, at_once), strict=True)
 
 

@@ -52,7 +52,7 @@ class Washer:
         """Wash at full size. A large image is first washed at the backbone's scale, where an attack on it lies."""
         generators, small = self._generators(stack.detach()), self._shrunk(stack)
         if small is not stack:
-            change = self._washed(small, strength, generators) - small
+            change = (self._washed(small, strength, generators) - small).contiguous()  # resizes twice as fast
             stack = (stack + F.interpolate(change, stack.shape[2:], mode="bicubic")).clamp(0, 1)
         return _shifted(self._washed(stack, strength, generators), strength.shift, generators).clamp(0, 1)
 

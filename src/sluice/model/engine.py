@@ -5,6 +5,7 @@ import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
@@ -20,7 +21,7 @@ _GPU_BATCH_PIXELS = 1024 * 112 * 112
 
 
 class Engine(ABC):
-    """A backbone in one runtime and precision. Nothing is loaded until an image has to be embedded.
+    """A backbone in one runtime and precision. Nothing is loaded before `embed` or `prepare`.
 
     Features of engines with different keys must not be mixed, nor meet each other's cut-offs.
     """
@@ -46,6 +47,18 @@ class Engine(ABC):
             )
         return features
 
+    def prepare(self) -> None:
+        """Load now what `embed` needs."""
+        with self._lock:
+            _ = self._loaded
+
+    @cached_property
+    def _loaded(self) -> Any:
+        return self._start()
+
+    @abstractmethod
+    def _start(self) -> Any: ...
+
     @abstractmethod
     def _embed(self, images: Sequence[np.ndarray]) -> Tensor: ...
 
@@ -65,12 +78,11 @@ class TorchEngine(Engine):
         super().__init__(backbone, runtime, weights_sha256 or backbone.weights.sha256)
         self._load, self._device, self._dtype = load, device, dtype
 
-    @cached_property
-    def _network(self) -> nn.Module:
+    def _start(self) -> nn.Module:
         return self._load().to(self._device, memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     def _embed(self, images: Sequence[np.ndarray]) -> Tensor:
-        network, on_cpu = self._network, self._device.type == "cpu"
+        network, on_cpu = self._loaded, self._device.type == "cpu"
 
         def work(part: slice) -> Tensor:
             inputs = squares(images[part], self.image_size, self._device)

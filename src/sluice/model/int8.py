@@ -4,7 +4,6 @@ import importlib.util
 import os
 import platform
 from collections.abc import Callable, Sequence
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -53,8 +52,7 @@ class Int8Engine(Engine):
         self._floats = "bf16" if cpu_has_bf16() else "f32"
         super().__init__(backbone, f"{'int8' if self._vnni else 'int7'}-{self._floats}", graph_sha256)
 
-    @cached_property
-    def _queue(self) -> Any:
+    def _start(self) -> Any:
         ov = import_openvino()
         core, graph, threads = ov.Core(), self._load(), torch.get_num_threads()
         model = core.read_model(graph.topology, graph.weights)
@@ -75,7 +73,7 @@ class Int8Engine(Engine):
         return queue
 
     def _embed(self, images: Sequence[np.ndarray]) -> Tensor:
-        queue = self._queue
+        queue = self._loaded
         features = np.full((len(images) + -len(images) % BATCH, self.width), np.nan, np.float32)
         try:
             for start in range(0, len(images), _RESIZED_AT_ONCE):

@@ -32,6 +32,8 @@ from sluice.store.partitions import PartitionReader
 _VERSION = 6
 _GROUP_IMAGES = 256
 _GROUP_BYTES = 2**24
+# Marks take hundreds of brief operations, and after each a thread waits for the interpreter lock.
+_MARKED_PIXELS = 2**20
 
 
 class Gauge:
@@ -72,8 +74,8 @@ class Gauge:
             yield torch.tensor(places), group
 
     def measure(self, images: Selection) -> None:
-        """Fill the caches with all that is asked of every image."""
-        for measure in (self.features, self.errors, self.speckles, self.fingerprints):
+        """Fill the caches with all that is asked of every image. The backbone may still be loading, so it is last."""
+        for measure in (self.errors, self.speckles, self.fingerprints, self.features):
             measure(images)
 
     def features(self, images: Selection) -> Tensor:
@@ -168,7 +170,8 @@ class Gauge:
 
 
 def marks_of(pixels: Sequence[np.ndarray], large: bool, device: torch.device) -> dict[str, Tensor]:
-    return _gathered(map_stacks(functools.partial(cut_marks, large=large), pixels, device), len(pixels))
+    stacks = map_stacks(functools.partial(cut_marks, large=large), pixels, device, _MARKED_PIXELS)
+    return _gathered(stacks, len(pixels))
 
 
 def two_at_a_time(work: Callable[[Any], Any], items: Iterable[Any]) -> Iterator[Any]:
@@ -190,7 +193,8 @@ def _gathered(
         for name, values in part.items():
             if name not in whole:
                 whole[name] = torch.empty(count, *values.shape[1:], dtype=values.dtype)
-            whole[name][positions] = values.cpu()
+            # torch would wake its threads for this copy, and they would spin on the cores that measure.
+            whole[name].numpy()[np.asarray(positions)] = values.cpu().numpy()
     return whole
 
 

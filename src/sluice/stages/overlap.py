@@ -9,6 +9,7 @@ import numpy as np
 
 from sluice.defence.records import Guard
 from sluice.images.labels import resolve_labels
+from sluice.stages.features import open_engine
 from sluice.stages.measure import Gauge
 from sluice.stages.run import Run
 from sluice.stages.selection import Selection
@@ -29,6 +30,7 @@ def measuring(run: Run, guard: Guard) -> Iterator[Callable[[PartitionReader], No
         pending.append(pool.submit(_measure, run, guard, reader))
 
     with ThreadPoolExecutor(_AT_ONCE) as pool:
+        pending.append(pool.submit(open_engine(run, guard.backbone).prepare))
         yield written
         for future in pending:
             future.result()
