@@ -14,6 +14,7 @@ from sluice.attacks.targeted import collide
 from sluice.bench.data import load_sets, scaled_down
 from sluice.bench.lab import Lab
 from sluice.settings import Settings
+from sluice.store.tables import read_table
 
 
 @pytest.fixture(scope="module")
@@ -37,6 +38,17 @@ def test_a_clean_batch(lab):
     assert screened.alarms == []
     assert screened.removed.mean() <= 0.006
     assert screened.washed.mean() <= 0.015
+
+
+def test_one_image_fewer_hardly_changes_the_doubt_about_the_others(lab):
+    def doubts(drill):
+        screened = lab.screen(drill)
+        verdicts = read_table(screened.run.dataset.store, screened.screening.verdicts)
+        return verdicts.sort_by("row")["score_label"].to_numpy()
+
+    drill = flip_random(lab.sets.batch, 0.2)
+    change = np.abs(doubts(drill)[:-1] - doubts(drill.head(len(drill) - 1)))
+    assert np.quantile(change, 0.99) < 0.02
 
 
 @pytest.mark.parametrize(

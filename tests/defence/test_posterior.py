@@ -111,7 +111,7 @@ def test_a_refit_learns_from_the_batch_but_no_image_vouches_for_itself():
     inspector, features = fit_inspector(widened(few[1]), few[0], CLASSES).inspector, widened(points)
     scores, wrong = inspector.members.scores(features), torch.arange(2000) < 100
     labels = flipped(truth, wrong)
-    after = inspector.refitted(features, scores, labels, torch.zeros(2000)).argmax(1)
+    after = inspector.refitted(features, scores, labels, torch.zeros(2000), torch.arange(2000)).argmax(1)
     before = inspector.stack.log_likelihoods(scores).argmax(1)
     assert (after == truth).float().mean() > (before == truth).float().mean() + 0.05
     assert (after == labels)[wrong].float().mean() < 0.06

@@ -69,10 +69,13 @@ class Inspector:
         shared, shift = (first * second).mean(), (first + second) / 2
         return shift * (shared / shift.square().mean()) * self.members.scale if shared > _DRIFT else None
 
-    def refitted(self, features: Tensor, scores: Tensor, labels: Tensor, wrong: Tensor) -> Tensor:
+    def refitted(
+        self, features: Tensor, scores: Tensor, labels: Tensor, wrong: Tensor, order: Tensor
+    ) -> Tensor:
         """Return log-likelihoods that also draw on the other images given, as far as their labels are not `wrong`.
 
         Each image is left out of its own judgement, and the result is calibrated on trusted images alone.
+        Landmarks come first in the shuffle `order`, so one image more or fewer does not draw them all anew.
         """
         known = len(self.labels)
         if len(features) < _WORTH_A_REFIT * known:
@@ -82,7 +85,9 @@ class Inspector:
         classes = scores.shape[1]
         targets = F.one_hot(torch.cat([self.labels, labels]), classes).float()
         targets[known:].lerp_(torch.tensor(1 / classes), wrong[:, None])
-        third = _left_out(points, targets)[..., None]
+        trusted = min(known, _LANDMARKS * known // len(points))
+        landmarks = torch.cat([torch.arange(trusted), known + order[: _LANDMARKS - trusted]])
+        third = _left_out(points, targets, points[landmarks])[..., None]
         stack = fit_stack(torch.cat([self.unseen, third[:known]], dim=2), self.labels)
         return stack.log_likelihoods(torch.cat([scores, third[known:]], dim=2))
 
@@ -156,9 +161,8 @@ def _kernel(a: Tensor, b: Tensor) -> Tensor:
     return products(a, b).sub_(1).exp_()
 
 
-def _left_out(points: Tensor, targets: Tensor) -> Tensor:
+def _left_out(points: Tensor, targets: Tensor, landmarks: Tensor) -> Tensor:
     """Return each point's prediction by kernel ridge regression on all others, through a few landmarks."""
-    landmarks = points[torch.randperm(len(points), generator=torch.Generator().manual_seed(0))[:_LANDMARKS]]
     values, vectors = torch.linalg.eigh(_kernel(landmarks, landmarks))
     basis = (vectors / values.clamp_min(1e-3).sqrt()).T.contiguous()
     weights = (targets @ (targets.sum(0) + 1).rsqrt())[:, None]

@@ -65,9 +65,10 @@ def judge_labels(batch: Candidates, detected: Scores, images: Selection, finding
 
     wrong = weigh().wrong
     for window, drift in zip(windows, drifts, strict=True):
-        features = batch.gauge.features(batch.images[window]).sub_(0 if drift is None else drift)
+        members = batch.images[window]
+        features = batch.gauge.features(members).sub_(0 if drift is None else drift)
         likelihoods[window] = inspector.refitted(
-            features, aligned[window], batch.labels[window], wrong[window]
+            features, aligned[window], batch.labels[window], wrong[window], batch.shuffled(members)
         )
 
     doubt = weigh().doubt
