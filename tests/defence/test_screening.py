@@ -62,7 +62,8 @@ def test_a_sample_is_washed_only_if_the_batch_is_small_or_trains_badly(scan, cle
         return scan(drill.pixels, drill.labels)[1].score_washing_gain.notna().sum()
 
     assert tried(clean.head(400)) == 400
-    assert tried(flip_random(clean, 0.4)) >= 400
+    assert tried(flip_random(clean, 0.7)) >= 400
+    assert tried(flip_random(clean, 0.2)) < 200
     assert tried(clean) < 100
 
 

@@ -55,19 +55,23 @@ def try_washing(batch: Candidates, scores: Tensor, also: Tensor) -> Probe:
         for window in batch.windows():
             probe(window[(wanted & gain.isnan())[window]])
 
+    def usable(positions: Tensor) -> Tensor:
+        """A label that is wrong either way says nothing about washing, and makes the heads noisy."""
+        return ~(rejected[positions] & (after[positions] < 0)) | (rejected.float().mean() > 0.5)
+
     order = batch.shuffled(batch.images)
     sample, doubted = order[:_SAMPLE], order[rejected[order]]
-    shortcut = shortcut_test(batch, order)
+    tried = torch.zeros_like(rejected).index_fill_(0, doubted[:_REJECTED_SAMPLE], True)
+    shortcut, paralysis = shortcut_test(batch, order), None
     # A small batch is cheap to wash, and all its images then get the tests that need that.
-    paralysis = pass_unwashed(batch, sample) if len(batch) > _SAMPLE and shortcut.result != "alarm" else None
+    if len(batch) > _SAMPLE and shortcut.result != "alarm":
+        probe_all(tried)
+        paralysis = pass_unwashed(batch, sample[usable(sample)])
     if paralysis is None:
         washed = probe(sample)
-        # A label that is wrong either way says nothing about washing, and makes both heads noisy.
-        usable = ~(rejected[sample] & (after[sample] < 0)) | (rejected.float().mean() > 0.5)
-        paralysis = paralysis_test(batch, sample, washed, usable)
+        paralysis = paralysis_test(batch, sample, washed, usable(sample))
     tests = paralysis, shortcut
 
-    tried = torch.zeros_like(rejected).index_fill_(0, doubted[:_REJECTED_SAMPLE], True)
     speckles = without_shared_noise(batch.gauge.speckles(batch.images), calibration.speckles)
     speckled = speckles > calibration.speckle_cutoff
     probe_all(tried | also | ((speckled | (before < 0)) & ~rejected))
