@@ -5,7 +5,7 @@ from math import ceil
 from PIL import Image, ImageFile
 
 # A JPEG decodes straight to a half, a quarter or an eighth. An eighth of the usual 4000 or 4032 pixels falls just
-# short of 512 and is served as it is, which is a fifth faster than shrinking a quarter.
+# short of 512 and is served as it is, which is faster than shrinking a quarter.
 _NEAR_ENOUGH = 0.97
 
 Box = tuple[int, int, float, float]
